@@ -17,6 +17,11 @@ from fedthorn.aggregation import (
 )
 from fedthorn.strategies.base import Defended, Keywords
 
+# The rules as they come, so that a signature here shows their defaults and does not repeat them.
+_CENTERED = centered_clipping.CenteredClipping()
+_DNC = dnc.DnC()
+_GEOMETRIC = geometric_median.GeometricMedian()
+
 
 class Krum(Defended):
     """Takes the one update closest to its neighbours (Blanchard et al., NeurIPS 2017)."""
@@ -73,7 +78,11 @@ class GeometricMedian(Defended):
     """The point with the least summed distance to the updates (Pillutla et al., 2022)."""
 
     def __init__(
-        self, *, iterations: int = 100, smoothing: float = 1e-6, **keywords: Unpack[Keywords]
+        self,
+        *,
+        iterations: int = _GEOMETRIC.iterations,
+        smoothing: float = _GEOMETRIC.smoothing,
+        **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(geometric_median.GeometricMedian(iterations, smoothing), **keywords)
 
@@ -82,7 +91,11 @@ class CenteredClipping(Defended):
     """Clips each update's distance from the last aggregate (Karimireddy et al., ICML 2021)."""
 
     def __init__(
-        self, *, tau: float | None = None, iterations: int = 3, **keywords: Unpack[Keywords]
+        self,
+        *,
+        tau: float | None = None,
+        iterations: int = _CENTERED.iterations,
+        **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(centered_clipping.CenteredClipping(tau, iterations), **keywords)
 
@@ -103,9 +116,9 @@ class DnC(Defended):
         self,
         *,
         num_malicious_nodes: int | None = None,
-        iterations: int = 5,
-        coordinates: int = 10_000,
-        filter_fraction: float = 1.0,
+        iterations: int = _DNC.iterations,
+        coordinates: int = _DNC.coordinates,
+        filter_fraction: float = _DNC.filter_fraction,
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(

@@ -28,6 +28,16 @@ from fedthorn.errors import FedthornError, require
 from fedthorn.strategies import records
 from fedthorn.strategies.base import Defended, Keywords
 
+# The rules as they come, so that a signature here shows their defaults and does not repeat them.
+_AFA = afa.AFA()
+_FEDROLA = fedrola.FedRoLA()
+_FLAIR = flair.FLAIR()
+_FLAME = flame.FLAME()
+_FLDETECTOR = fldetector.FLDetector()
+_FOOLSGOLD = foolsgold.FoolsGold()
+_LASA = lasa.LASA()
+_SIGNGUARD = signguard.SignGuard()
+
 
 class Thorn(Defended):
     """The default defence. It needs no attacker count, no server data and no tuning."""
@@ -41,11 +51,11 @@ class FedRoLA(Defended):
 
     def __init__(
         self,
-        index: Literal["lasi", "pcsi"] = "pcsi",
+        index: Literal["lasi", "pcsi"] = _FEDROLA.index,
         *,
-        top_k: int = 3,
-        delta: float = 0.1,
-        whole_model: bool = False,
+        top_k: int = _FEDROLA.top_k,
+        delta: float = _FEDROLA.delta,
+        whole_model: bool = _FEDROLA.whole_model,
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(fedrola.FedRoLA(index, top_k, delta, whole_model), **keywords)
@@ -57,11 +67,11 @@ class AFA(Defended):
     def __init__(
         self,
         *,
-        xi: float = 2.0,
-        xi_step: float = 0.5,
-        prior: float = 3.0,
-        block_at: float = 0.95,
-        compare: Literal["models", "updates"] = "models",
+        xi: float = _AFA.xi,
+        xi_step: float = _AFA.xi_step,
+        prior: float = _AFA.prior,
+        block_at: float = _AFA.block_at,
+        compare: Literal["models", "updates"] = _AFA.compare,
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(afa.AFA(xi, xi_step, prior, block_at, compare), **keywords)
@@ -104,7 +114,7 @@ class FLDetector(Defended):
     def __init__(
         self,
         *,
-        window: int = 10,
+        window: int = _FLDETECTOR.window,
         max_history_gib: float | None = None,
         **keywords: Unpack[Keywords],
     ) -> None:
@@ -118,7 +128,7 @@ class FLAIR(Defended):
         self,
         *,
         num_malicious_nodes: int | None = None,
-        decay: float = 0.99,
+        decay: float = _FLAIR.decay,
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(flair.FLAIR(num_malicious_nodes, decay), **keywords)
@@ -137,9 +147,9 @@ class SignGuard(Defended):
     def __init__(
         self,
         *,
-        lower: float = 0.1,
-        upper: float = 3.0,
-        sample: float = 0.1,
+        lower: float = _SIGNGUARD.lower,
+        upper: float = _SIGNGUARD.upper,
+        sample: float = _SIGNGUARD.sample,
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(signguard.SignGuard(lower, upper, sample), **keywords)
@@ -151,7 +161,7 @@ class FoolsGold(Defended):
     def __init__(
         self,
         *,
-        confidence: float = 1.0,
+        confidence: float = _FOOLSGOLD.confidence,
         max_history_gib: float | None = None,
         **keywords: Unpack[Keywords],
     ) -> None:
@@ -161,7 +171,7 @@ class FoolsGold(Defended):
 class FLAME(Defended):
     """Clusters, clips and adds noise against backdoors (Nguyen et al., USENIX Security 2022)."""
 
-    def __init__(self, *, noise: float = 0.001, **keywords: Unpack[Keywords]) -> None:
+    def __init__(self, *, noise: float = _FLAME.noise, **keywords: Unpack[Keywords]) -> None:
         super().__init__(flame.FLAME(noise), **keywords)
 
 
@@ -171,9 +181,9 @@ class LASA(Defended):
     def __init__(
         self,
         *,
-        sparsity: float = 0.3,
-        norm_radius: float = 1.0,
-        sign_radius: float = 1.0,
+        sparsity: float = _LASA.sparsity,
+        norm_radius: float = _LASA.norm_radius,
+        sign_radius: float = _LASA.sign_radius,
         **keywords: Unpack[Keywords],
     ) -> None:
         super().__init__(lasa.LASA(sparsity, norm_radius, sign_radius), **keywords)
