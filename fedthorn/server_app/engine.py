@@ -73,6 +73,9 @@ class RoundGrid(GridWrapper):
     def get_node_ids(self) -> Iterable[int]:
         return list(self.clients)
 
+    def get_nodes(self) -> Iterable[Any]:
+        return Grid.get_nodes(self)  # these ids alone, not the real nodes
+
     def send_and_receive(
         self, messages: Iterable[Message], *, timeout: float | None = None
     ) -> Iterable[Message]:

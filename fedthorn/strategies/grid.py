@@ -46,6 +46,9 @@ class GridWrapper(Grid):
     def get_node_ids(self) -> Iterable[int]:
         return self.grid.get_node_ids()
 
+    def get_nodes(self) -> Iterable[Any]:
+        return self.grid.get_nodes()
+
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         return self.grid.push_messages(messages)
 

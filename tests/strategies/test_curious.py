@@ -5,6 +5,7 @@ import stat
 import numpy as np
 import pytest
 from flwr.app import ConfigRecord
+from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import strategy as flower
 
 from fedthorn.errors import FedthornError
@@ -69,6 +70,21 @@ def test_a_strategys_own_start_and_attributes_are_kept(tmp_path):
     play(curious, rounds=1)
     assert curious.started
     assert listed(tmp_path) == [(1, 11), (2, 11)]
+
+
+def test_a_strategy_still_sees_the_nodes_names(tmp_path):
+    class Named(LocalGrid):
+        def get_nodes(self):
+            return [NodeInfo(node_id=node, name="ward") for node in self.nodes]
+
+    class ByName(flower.FedAvg):
+        def configure_train(self, server_round, arrays, config, grid):
+            self.names = [node.name for node in grid.get_nodes()]
+            return super().configure_train(server_round, arrays, config, grid)
+
+    strategy = Curious(ByName(), tmp_path)
+    strategy.start(Named(honest, 2), record(initial()), num_rounds=1)
+    assert strategy.names == ["ward", "ward"]
 
 
 def test_each_node_is_paired_with_its_own_model(tmp_path):
