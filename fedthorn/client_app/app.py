@@ -1,13 +1,12 @@
 """An honest client answers `train`. A colluder answers `train.deposit`, then `train.fetch`."""
 
-from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedthorn.aggregation import Updates
 from fedthorn.attacks.actor import AdversaryActor
 from fedthorn.client_app.privacy import GRADIENT, PrivacyMod
 from fedthorn.client_app.site import federation_for, order_in, site_mod
-from fedthorn.core.layout import Model
 from fedthorn.federation import orders
 from fedthorn.federation.federation import Federation
 from fedthorn.strategies import records
@@ -20,7 +19,7 @@ def train(message: Message, context: Context) -> Message:
     federation = federation_for(order_in(message), context)
     trained = _train(message, federation)
     name = GRADIENT if federation.settings.sends == "gradient" else "arrays"
-    return _reply(message, federation.reply(trained, 0), trained.counts.item(), name)
+    return records.to_reply(message, federation.reply(trained, 0), trained.counts.item(), name)
 
 
 @app.train(orders.DEPOSIT)
@@ -35,14 +34,14 @@ def deposit(message: Message, context: Context) -> Message:
 def fetch(message: Message, context: Context) -> Message:
     order = order_in(message)
     adversary = AdversaryActor.find(order.adversary)
-    return _reply(message, *adversary.call("fetch", order.round, order.client, order.round_size))
+    arrays, count = adversary.call("fetch", order.round, order.client, order.round_size)
+    return records.to_reply(message, arrays, count)
 
 
 def _train(message: Message, federation: Federation) -> Updates:
     """The client's update, on the CPU."""
     order = order_in(message)
-    (arrays,) = message.content.array_records.values()
-    model = records.to_model(arrays)
+    model = records.sent_model(message)
     on_device = {name: array.to(federation.device) for name, array in model.items()}
     trained = federation.train(order.round, [order.client], on_device)
     return Updates(
@@ -53,9 +52,3 @@ def _train(message: Message, federation: Federation) -> Updates:
         buffers={name: stack.cpu() for name, stack in trained.buffers.items()},
         round=order.round,
     )
-
-
-def _reply(message: Message, arrays: Model, count: float, name: str = "arrays") -> Message:
-    metrics = MetricRecord({"num-examples": count})
-    content = RecordDict({name: records.to_record(arrays), "metrics": metrics})
-    return Message(content, reply_to=message)

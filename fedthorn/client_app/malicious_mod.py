@@ -12,7 +12,7 @@ from fedthorn.attacks import Adversary
 from fedthorn.core.seeds import derive
 from fedthorn.errors import FedthornError, require
 from fedthorn.runs import checkpoint
-from fedthorn.strategies import forging
+from fedthorn.strategies import forging, records
 from fedthorn.strategies.screened import logger
 
 Choice = int | Collection[int] | Callable[[Context], bool] | None
@@ -27,7 +27,7 @@ def malicious_mod(
     malicious: Choice = None,
     *,
     seed: int | None = None,
-    weighted_by_key: str = forging.COUNT_KEY,
+    weighted_by_key: str = records.COUNT_KEY,
 ) -> Mod:
     """A mod for `ClientApp(mods=[...])`: chosen clients train as usual, then poison their reply.
 

@@ -52,7 +52,7 @@ class Attacked(StrategyWrapper):
         forging.check_on_updates(self.adversary, attack)
         rule = self.innermost
         self._defended = rule if isinstance(rule, Defended) else None
-        self._count_key: str = getattr(rule, "weighted_by_key", forging.COUNT_KEY)
+        self._count_key: str = getattr(rule, "weighted_by_key", records.COUNT_KEY)
         require(
             self._defended or not self.adversary.studies_defense,
             f"{attack} tunes itself on a copy of the defence, so it needs a fedthorn strategy, "

@@ -109,7 +109,7 @@ class Curious(StrategyWrapper):
 
     def _count(self, content: RecordDict) -> float | None:
         try:
-            return records.read_count(content, getattr(self, "weighted_by_key", "num-examples"))
+            return records.read_count(content, getattr(self, "weighted_by_key", records.COUNT_KEY))
         except records.BadReply:
             return None
 

@@ -14,8 +14,6 @@ from fedthorn.strategies.screened import logger
 from fedthorn.strategies.unnamed import Names
 from fedthorn.strategies.wrapper import with_arrays
 
-COUNT_KEY = "num-examples"
-
 
 def check_on_updates(adversary: Adversary, attack: str) -> None:
     """Refuse what needs more than a reply to rewrite."""

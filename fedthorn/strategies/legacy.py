@@ -83,7 +83,8 @@ class Legacy(FedAvg):
         arrays, _ = self.strategy.aggregate_train(server_round, replies)
 
         flagged, dropped = self.strategy.flagged, self.strategy.dropped
-        trusted = [(c, r) for c, r in results if _node(c) not in flagged | dropped]
+        suspect = flagged | dropped
+        trusted = [(client, result) for client, result in results if _node(client) not in suspect]
         summary: dict[str, Scalar] = {}
         if self.fit_metrics_aggregation_fn and (sound := self._agreeing(trusted)):
             summary |= self.fit_metrics_aggregation_fn(

@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, Message, RecordDict
+from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
 from numpy.lib import format as npy
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
@@ -20,6 +20,8 @@ from fedthorn.aggregation.screening import count_fault
 from fedthorn.core.layout import Layout, Model
 from fedthorn.errors import FedthornError, require
 
+COUNT_KEY = "num-examples"
+"""The metric that holds a reply's sample count, unless a strategy names another."""
 HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
 SHORTEST_HEADER, LONGEST_HEADER = 12, 4096  # bytes, up to the line break that ends one
 LONGEST_QUOTE = 300
@@ -65,6 +67,18 @@ def to_model(record: ArrayRecord) -> dict[str, Tensor]:
 
 def to_record(model: Model) -> ArrayRecord:
     return ArrayRecord({name: Array(array) for name, array in model.items()})
+
+
+def sent_model(message: Message) -> dict[str, Tensor]:
+    """Read-only views of the one ArrayRecord in a message from our own server."""
+    (record,) = message.content.array_records.values()
+    return to_model(record)
+
+
+def to_reply(message: Message, arrays: Model, count: float, name: str = "arrays") -> Message:
+    """A training reply, as `FedAvg` expects it."""
+    content = RecordDict({name: to_record(arrays), "metrics": MetricRecord({COUNT_KEY: count})})
+    return Message(content, reply_to=message)
 
 
 def read_arrays(content: RecordDict, model: Model) -> dict[str, Tensor]:
