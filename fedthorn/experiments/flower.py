@@ -22,6 +22,19 @@ from fedthorn.runs.offline import offline_environment
 from fedthorn.runs.settings import RunSettings
 
 LOG_NAME = "flower.log"
+RAY_SETTINGS = {
+    # Workers that ask for no share of a GPU may still use the one that the run names.
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+    # A small model travels with its message, which spares two trips through the object store.
+    "RAY_max_direct_call_object_size": str(4 * 2**20),
+    # These feed only Ray's dashboard.
+    "RAY_task_events_report_interval_ms": "0",
+    "RAY_enable_metrics_collection": "0",
+    # Flower's workers need variables of their own, so those started ahead would never be used.
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+}
+"""Defaults for Ray, which the user's own variables override."""
 
 
 def run_on_flower(settings: RunSettings, on_round: Callable[[Row], None] | None) -> OutputFolder:
@@ -34,7 +47,7 @@ def run_on_flower(settings: RunSettings, on_round: Callable[[Row], None] | None)
                         news |= event
                     elif on_round:
                         on_round(event["row"])
-                    if "finished" in news:
+                    if "finished" in news or "error" in news:
                         break  # Flower's own shutdown takes seconds, and has nothing to save
         finally:
             log.seek(0)
@@ -51,11 +64,14 @@ def run_on_flower(settings: RunSettings, on_round: Callable[[Row], None] | None)
 @contextmanager
 def _simulation(settings: RunSettings, log: IO[bytes]) -> Iterator[IO[bytes]]:
     command = [sys.executable, "-m", "fedthorn.experiments.simulation", settings.model_dump_json()]
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
     with (
         offline_environment() as environment,
+        # Ray leaves its logs behind, and cannot start if its sockets' paths are long.
+        tempfile.TemporaryDirectory("", "fedthorn-", "/tmp", ignore_cleanup_errors=True) as scratch,
         subprocess.Popen(
             command,
-            env=environment | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            env={**RAY_SETTINGS, "RAY_TMPDIR": scratch, **environment, "PYTHONPATH": path},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

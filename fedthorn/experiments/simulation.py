@@ -1,10 +1,12 @@
 """The child process of `fedthorn.experiments.flower`: one run in Flower's Ray simulation."""
 
 import json
+import math
 import os
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -21,6 +23,8 @@ from fedthorn.runs.settings import RunSettings
 from fedthorn.server_app.simulated import SimulatedEngine
 
 MOST_WORKERS_PER_GPU = 8
+MOST_NODES = 32
+"""Flower takes ten messages a second from a node, and each node slows its search for them."""
 
 
 def simulate(settings: RunSettings, tell: Callable[..., None]) -> None:
@@ -37,20 +41,33 @@ def simulate(settings: RunSettings, tell: Callable[..., None]) -> None:
         run.play(lambda row: tell(row=row))
         tell(finished=True)
 
-    # No more nodes than a round needs, since Flower polls each one for every waiting message.
-    run_simulation(server_app, client_app, settings.round_size, backend_config=_pool(federation))
+    nodes = min(settings.round_size, MOST_NODES)
+    run_simulation(server_app, client_app, nodes, backend_config=_pool(federation))
 
 
 def _pool(federation: Federation) -> dict[str, Any]:
     """One worker per core, no more than a round has clients, with the GPUs shared among them."""
-    workers = min(os.cpu_count() or 1, federation.settings.round_size)
+    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    workers = min(cores, federation.settings.round_size)
     share = 0.0
-    if federation.device.type == "cuda":
-        share = 1 / min(MOST_WORKERS_PER_GPU, -(-workers // torch.cuda.device_count()))
+    if federation.device.index is not None:
+        # A worker with a share sees only the GPU that Ray picks for it, and as cuda:0.
+        workers = min(workers, MOST_WORKERS_PER_GPU)
+    elif federation.device.type == "cuda":
+        share = 1 / min(MOST_WORKERS_PER_GPU, math.ceil(workers / torch.cuda.device_count()))
     return {
         "init_args": {"address": "local", "num_cpus": workers},
         "client_resources": {"num_cpus": 1, "num_gpus": share},
     }
+
+
+def _cause(error: BaseException) -> str:
+    """One line on what went wrong, from beneath the errors in which Flower wraps it."""
+    if isinstance(error, FedthornError | OSError):
+        return str(error)
+    if error.__cause__:
+        return _cause(error.__cause__)
+    return f"Flower's simulation failed: {error!r}"
 
 
 def _die_with_parent() -> None:
@@ -68,9 +85,10 @@ def main() -> None:
 
     try:
         simulate(RunSettings.of(json.loads(sys.argv[1])), tell)
-    except (FedthornError, OSError) as error:
-        tell(error=str(error))
-        raise
+    except Exception as error:
+        # The parent ends this process. If Ray has failed, the ServerApp's thread waits for ever.
+        traceback.print_exc()
+        tell(error=_cause(error))
 
 
 if __name__ == "__main__":
