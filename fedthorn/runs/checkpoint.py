@@ -1,6 +1,7 @@
 """Checkpoints: nested state in one safetensors file, with its structure as JSON in the header."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,37 +18,8 @@ FILE_NAME = "checkpoint.safetensors"
 
 def save(path: Path, state: Any) -> None:
     """Store tensors, numbers, text, and lists or dicts of them. The old file outlives a failure."""
-    tensors: dict[str, torch.Tensor] = {}
-
-    def pack(value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            key = str(len(tensors))
-            tensors[key] = value.to("cpu", memory_format=torch.contiguous_format, copy=True)
-            return {"tensor": key, "on_cpu": value.is_cpu}
-        if isinstance(value, dict):
-            # As pairs, because JSON would turn client numbers into text.
-            return {"pairs": [[key, pack(item)] for key, item in value.items()]}
-        return [pack(item) for item in value] if isinstance(value, list | tuple) else value
-
-    structure = json.dumps(pack(state), default=_refuse)
+    tensors, structure = _pack(state)
     write_tensors(path, tensors, {"format": str(FORMAT), "state": structure})
-
-
-def _refuse(value: object) -> NoReturn:
-    raise FedthornError(
-        f"a checkpoint cannot hold a value of type {type(value).__name__}: keep a defence's or an "
-        "attack's state in tensors, numbers, text, and lists or dicts of them"
-    )
-
-
-def write_tensors(
-    path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str] | None = None
-) -> None:
-    try:
-        with replacing(path) as partial:
-            safetensors.torch.save_file(tensors, partial, header)
-    except (OSError, safetensors.SafetensorError) as error:
-        raise FedthornError(f"cannot write {path}: {error}") from error
 
 
 def load(path: Path, device: torch.device | str = "cpu") -> Any:
@@ -61,13 +33,68 @@ def load(path: Path, device: torch.device | str = "cpu") -> Any:
         header.get("format") == str(FORMAT),
         f"{path} has format {header.get('format')}, not {FORMAT}: upgrade fedthorn to open it",
     )
+    return _unpack(header["state"], file.get_tensor, device)
 
+
+def to_bytes(state: Any) -> bytes:
+    """What `save` takes, for sending to another process."""
+    tensors, structure = _pack(state)
+    # As a tensor, since safetensors reads a header's metadata only from a file.
+    tensors["state"] = torch.frombuffer(bytearray(structure.encode()), dtype=torch.uint8)
+    return safetensors.torch.save(tensors)
+
+
+def from_bytes(data: bytes) -> Any:
+    """Read what `to_bytes` made, with every tensor on the CPU."""
+    try:
+        tensors = safetensors.torch.load(data)
+        return _unpack(tensors["state"].numpy().tobytes(), tensors.__getitem__, "cpu")
+    except (safetensors.SafetensorError, LookupError, TypeError, ValueError) as error:
+        raise FedthornError(f"these bytes are not fedthorn's saved state: {error}") from error
+
+
+def write_tensors(
+    path: Path, tensors: dict[str, torch.Tensor], header: dict[str, str] | None = None
+) -> None:
+    try:
+        with replacing(path) as partial:
+            safetensors.torch.save_file(tensors, partial, header)
+    except (OSError, safetensors.SafetensorError) as error:
+        raise FedthornError(f"cannot write {path}: {error}") from error
+
+
+def _pack(state: Any) -> tuple[dict[str, torch.Tensor], str]:
+    """The state's tensors by number, and the rest of it as JSON."""
+    tensors: dict[str, torch.Tensor] = {}
+
+    def pack(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            key = str(len(tensors))
+            tensors[key] = value.to("cpu", memory_format=torch.contiguous_format, copy=True)
+            return {"tensor": key, "on_cpu": value.is_cpu}
+        if isinstance(value, dict):
+            # As pairs, because JSON would turn client numbers into text.
+            return {"pairs": [[key, pack(item)] for key, item in value.items()]}
+        return [pack(item) for item in value] if isinstance(value, list | tuple) else value
+
+    return tensors, json.dumps(pack(state), default=_refuse)
+
+
+def _unpack(
+    structure: str | bytes, tensor: Callable[[str], torch.Tensor], device: torch.device | str
+) -> Any:
     def unpack(value: Any) -> Any:
         if isinstance(value, dict) and "tensor" in value:
-            tensor = file.get_tensor(value["tensor"])
-            return tensor.to("cpu" if value["on_cpu"] else device, copy=True)
+            return tensor(value["tensor"]).to("cpu" if value["on_cpu"] else device, copy=True)
         if isinstance(value, dict):
             return {key: unpack(item) for key, item in value["pairs"]}
         return [unpack(item) for item in value] if isinstance(value, list) else value
 
-    return unpack(json.loads(header["state"]))
+    return unpack(json.loads(structure))
+
+
+def _refuse(value: object) -> NoReturn:
+    raise FedthornError(
+        f"a checkpoint cannot hold a value of type {type(value).__name__}: keep a defence's or an "
+        "attack's state in tensors, numbers, text, and lists or dicts of them"
+    )
