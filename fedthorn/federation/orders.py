@@ -27,7 +27,6 @@ SERVER_ONLY = {
     "record-rounds",
     "resume",
     "round-timeout",
-    "rounds",
     "server-optimizer",
     "topology",
 }
