@@ -20,7 +20,8 @@ from fedthorn.tasks.step import Learner
 logger = logging.getLogger(__name__)
 
 ONE_AT_A_TIME = "Clients train one at a time: %s."
-EVALUATION_BATCH = 1024
+CPU_EVALUATION_BATCH, GPU_EVALUATION_BATCH = 32, 1024
+"""On a CPU, a larger batch's activations would fall out of the cache."""
 TRIAL_STEPS = 3
 TRIAL_TOLERANCE = 0.02
 """Above rounding, even where it tips a ReLU over, and far below any real difference."""
@@ -68,7 +69,8 @@ class Trainer:
         else:
             self.network.load_state_dict(model)
             self.network.eval()
-            predicted = torch.cat([self.network(p).argmax(1) for p in x.split(EVALUATION_BATCH)])
+            batches = x.split(CPU_EVALUATION_BATCH if x.is_cpu else GPU_EVALUATION_BATCH)
+            predicted = torch.cat([self.network(batch).argmax(1) for batch in batches])
         return int((predicted == y).sum()) / len(y)
 
     def _train_first(self, model: Model, jobs: Sequence[Job]) -> Trained:
