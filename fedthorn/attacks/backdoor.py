@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -14,9 +14,8 @@ from fedthorn.errors import require
 from fedthorn.tasks import Task
 from fedthorn.tasks.job import Job
 
-POISONED_SHARE = 0.32
 
-
+@dataclass(kw_only=True, eq=False)
 class Backdoor(Attack):
     """Train with a trigger and the target's label on some of the examples.
 
@@ -29,21 +28,16 @@ class Backdoor(Attack):
         value: the trigger's pixel value, feature value or token. See `triggers.stamp`.
     """
 
-    def __init__(
-        self,
-        target: int | None = None,
-        share: float = POISONED_SHARE,
-        epochs: int | None = None,
-        scale: float = 1.0,
-        value: float | None = None,
-    ) -> None:
+    target: int | None = None
+    share: float = 0.32
+    epochs: int | None = None
+    scale: float = 1.0
+    value: float | None = None
+
+    def __post_init__(self) -> None:
+        share, epochs = self.share, self.epochs
         require(0 < share <= 1, f"a backdoor's share must be above 0 and at most 1, not {share}")
         require(epochs is None or epochs >= 1, f"a backdoor cannot train for {epochs} epochs")
-        self.target = target
-        self.share = share
-        self.epochs = epochs
-        self.scale = scale
-        self.value = value
 
     def pieces(self, scene: Scene) -> Iterable[int]:
         """The pieces of the trigger that this member trains on."""
