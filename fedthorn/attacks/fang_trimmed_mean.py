@@ -25,8 +25,7 @@ class FangTrimmedMean(Attack):
 
     def craft(self, view: View) -> Tensor:
         near, far = self.past_extremes(view) if view.others else self.past_spread(view)
-        generator = torch.Generator(near.device).manual_seed(int(self.rng.integers(2**63)))
-        draws = view.blank().uniform_(generator=generator)
+        draws = view.blank().uniform_(generator=self.torch_rng(near.device))
         return torch.lerp(near, far, draws, out=draws)
 
     def past_extremes(self, view: View) -> tuple[Tensor, Tensor]:

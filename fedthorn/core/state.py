@@ -31,10 +31,13 @@ class Stateful:
             part.seed(derive(seed, "part", index))
         return self
 
+    def torch_rng(self, device: torch.device) -> torch.Generator:
+        """A fresh PyTorch generator on `device`, seeded from this object's own."""
+        return torch.Generator(device).manual_seed(int(self.rng.integers(2**63)))
+
     def randn_like(self, like: torch.Tensor) -> torch.Tensor:
         """Standard normal noise from this object's generator, drawn on `like`'s device."""
-        generator = torch.Generator(like.device).manual_seed(int(self.rng.integers(2**63)))
-        return torch.empty_like(like).normal_(generator=generator)
+        return torch.empty_like(like).normal_(generator=self.torch_rng(like.device))
 
     def state_dict(self) -> dict[str, Any]:
         """The current state. As in PyTorch, it refers to live objects: save it or copy it."""
