@@ -10,7 +10,6 @@ import typer
 
 from fedthorn import __version__
 from fedthorn.cli import audit, deploy, listing, reconstruct, report, run, study, sweep
-from fedthorn.cli.threads import yield_if_busy
 from fedthorn.errors import FedthornError
 
 app = typer.Typer(
@@ -50,7 +49,6 @@ def main() -> None:
     sys.path.append(os.getcwd())  # noqa: PTH109
     # Python's last collection would spend a third of a second on PyTorch's objects.
     atexit.register(gc.freeze)
-    yield_if_busy()
     try:
         app(prog_name="fedthorn")
     except (FedthornError, OSError) as error:

@@ -1,8 +1,10 @@
 import os
+import subprocess
+import sys
 
 import pytest
 
-from fedthorn.cli import threads
+from fedthorn.experiments import threads
 
 CASES = {
     "idle": ("0.05 0.05 0.00 1/412 9876", None, None),
@@ -23,3 +25,8 @@ def test_threads_sleep_only_on_a_busy_machine(load, chosen, expected, tmp_path, 
         threads.LOAD.write_text(load)
     threads.yield_if_busy()
     assert os.environ.get("OMP_WAIT_POLICY") == expected
+
+
+def test_the_choice_is_made_before_pytorch_reads_it():
+    code = "import sys, fedthorn.experiments; assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)
