@@ -1,6 +1,7 @@
 """The clients of a run, built from its settings alone, so that every process builds the same."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, fields, replace
 from functools import cached_property
 
@@ -102,20 +103,13 @@ class Federation:
         root = torch.from_numpy(self.root).to(self.device)
         job = self._job(root, updates.round, derive(self.settings.seed, "root", updates.round))
         steps = max(1, typical / self.recipe.batch_size)
-        epochs = max(1, round(steps / -(-len(self.root) // self.recipe.batch_size)))
+        epochs = max(1, round(steps / math.ceil(len(self.root) / self.recipe.batch_size)))
         job = replace(job, recipe=replace(job.recipe, local_epochs=epochs))
         model = {name: array.to(self.device) for name, array in updates.model.items()}
         return self._train(model, [job]).values[0].to(updates.device)
 
     def build_defense(self) -> Defense:
-        defense = build_defense(
-            self.settings.defense,
-            published=self.settings.published,
-            assumed_malicious=self.settings.assumed_malicious,
-            server_update=self.root_update,
-        )
-        defense.check(self.settings.round_size)
-        return defense.seed(derive(self.settings.seed, "defense"))
+        return defense_of(self.settings, self.root_update)
 
     def evaluate(self, model: Model) -> dict[str, float | None]:
         """Accuracy on the test set and, under a backdoor, how often its trigger works."""
@@ -163,6 +157,17 @@ class Federation:
             f"{name} must give one tensor, with a score for each of {self.task.classes} classes",
         )
         return network
+
+
+def defense_of(settings: RunSettings, server_update: Callable[[Updates], Tensor]) -> Defense:
+    defense = build_defense(
+        settings.defense,
+        published=settings.published,
+        assumed_malicious=settings.assumed_malicious,
+        server_update=server_update,
+    )
+    defense.check(settings.round_size)
+    return defense.seed(derive(settings.seed, "defense"))
 
 
 def build_adversary(settings: RunSettings) -> Adversary:

@@ -15,16 +15,16 @@ from fedthorn.errors import DivergedError, FedthornError, require
 from fedthorn.federation.federation import Federation
 from fedthorn.federation.scoring import SETTLED_ROUNDS, score_round, summarise
 from fedthorn.runs import checkpoint
+from fedthorn.runs.files import PARTIAL_FILES
 from fedthorn.runs.folder import OutputFolder, Row
 from fedthorn.runs.settings import RunSettings
 
 OnRound = Callable[[Row], None]
 
 MAY_CHANGE_ON_RESUME = {"out", "resume", "data-dir", "device", "round-timeout", "min-replies"}
-FINISHED = ("completed", "collapsed")
 TABLES = ("rounds", "clients")
 LOCK_NAME = ".lock"
-HALF_WRITTEN = (".*.partial", ".tmp??????")
+HALF_WRITTEN = (PARTIAL_FILES, ".tmp??????")
 """What a kill leaves of our own writes, and of those of safetensors."""
 
 
@@ -62,13 +62,14 @@ class Run:
         self._lock = _locked(self.folder)
         self.model: Model = federation.initial_model
         self.round = 0
+        self._oracle = Spec.parse_all(self.settings.defense)[-1].name == ORACLE
         self._checkpoint = self.folder.path / checkpoint.FILE_NAME
         self._checkpoint_due = 0.0
 
     def play(self, on_round: OnRound | None = None) -> OutputFolder:
         """Play the remaining rounds. The summary says how the run ended, whatever ends it."""
         try:
-            if self.folder.summary["status"] not in FINISHED:
+            if not self.folder.finished:
                 if self.settings.resume:
                     self._restore()
                 self._play_rounds(on_round)
@@ -100,8 +101,7 @@ class Run:
         sampled = self.sample(round)
         started = time.perf_counter()
         adversary = self.federation.adversary
-        oracle = Spec.parse_all(self.settings.defense)[-1].name == ORACLE
-        left_out = [client for client in sampled if oracle and adversary.controls(client)]
+        left_out = [client for client in sampled if self._oracle and adversary.controls(client)]
         playing = [client for client in sampled if client not in left_out]
         outcome = self.engine.play(round, playing, self.model) if playing else Outcome(None, [])
         self.model = outcome.model or self.model

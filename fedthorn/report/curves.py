@@ -1,5 +1,6 @@
 """A sweep's curves: each score against each swept number, and FedRoLA's index by layer."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
@@ -79,7 +80,7 @@ def _layer_charts(folder: SweepFolder, results: Sequence[Result]) -> Iterator[Ma
             by_layer = list(_by(scored, "layer").items())
             traces = [
                 _trace(f"layer {layer}, {who}", course, "round", who, banded=False)
-                for layer, course in by_layer[:: -(-len(by_layer) // LAYERS_TRACED)]
+                for layer, course in by_layer[:: math.ceil(len(by_layer) / LAYERS_TRACED)]
                 for who in ("malicious", "honest")
             ]
             yield line_chart(f"{index} by round", traces, x_label="round", note=note, percent=False)

@@ -4,10 +4,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from statistics import fmean, stdev
+from statistics import fmean
 from typing import Any, Self
 
-from fedthorn.runs.sweep_folder import FINISHED, SweepFolder
+from fedthorn.runs.folder import FINISHED
+from fedthorn.runs.sweep_folder import SweepFolder
 
 CONFIDENCE = 0.95
 
@@ -45,7 +46,10 @@ class Estimate:
         known = [value for value in values if value is not None]
         if not known:
             return None
-        return cls(fmean(known), stdev(known) if len(known) > 1 else None, len(known))
+        mean, count = fmean(known), len(known)
+        # Not `statistics.stdev`, whose exact fractions would take a third of a large report's time.
+        squares = sum((value - mean) ** 2 for value in known)
+        return cls(mean, math.sqrt(squares / (count - 1)) if count > 1 else None, count)
 
     @property
     def interval(self) -> float | None:

@@ -8,6 +8,7 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +18,8 @@ from fedthorn.errors import FedthornError, require
 from fedthorn.runs.files import PARTIAL_FILES, write_json, write_text
 
 FORMAT = 1
+FINISHED = ("completed", "collapsed")
+"""The statuses of a run that has nothing left to play."""
 PACKAGES = ("flwr", "numpy", "pandas", "ray", "scikit-learn", "torch")
 CREATION_LOCK = ".lock.partial"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
@@ -35,16 +38,14 @@ class OutputFolder:
         """Start a folder at `path`, or under `runs/`. Earlier results are never written over."""
         from filelock import FileLock  # brings in asyncio, which `--help` should not wait for
 
-        name = f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(2)}"
-        folder = cls((path or Path("runs") / name).absolute())
+        folder = cls((path or default_path(kind)).absolute())
         require_unused(folder.path)
         folder.path.mkdir(parents=True, exist_ok=True)
-        content = {"kind": kind, "settings": settings, "versions": installed_versions()}
         # Of two runs aimed at one folder only one finds it unused, and a kill leaves it so.
         lock = folder.path / CREATION_LOCK
         with FileLock(lock):
             require_unused(folder.path)
-            write_json(folder.path / "settings.json", {"format": FORMAT, **content})
+            folder.write_settings(kind, settings)
         lock.unlink(missing_ok=True)
         folder.write_summary({"status": "running"})
         return folder
@@ -68,8 +69,16 @@ class OutputFolder:
         return self._read("summary.json")
 
     @property
+    def finished(self) -> bool:
+        return self.summary["status"] in FINISHED
+
+    @property
     def report(self) -> Path:
         return self.path / "report.html"
+
+    def write_settings(self, kind: str, settings: Row) -> None:
+        content = {"kind": kind, "settings": settings, "versions": installed_versions()}
+        write_json(self.path / "settings.json", {"format": FORMAT, **content})
 
     def write_summary(self, summary: Row) -> None:
         write_json(self.path / "summary.json", {"format": FORMAT, "kind": self.kind, **summary})
@@ -88,7 +97,8 @@ class OutputFolder:
         """Remove the rows that `keep` rejects, and a last line that a crash cut short."""
         if self.table(table).exists():
             kept = [row for row in self.rows(table) if keep(row)]
-            write_text(self.table(table), csv_text([*kept[:1], *(row.values() for row in kept)]))
+            # Verbatim, or a negative number, which is text by now, would be taken for a formula.
+            write_text(self.table(table), _verbatim([*kept[:1], *(row.values() for row in kept)]))
 
     def rows(self, table: str) -> list[dict[str, str]]:
         """A table's whole lines, as text."""
@@ -108,6 +118,10 @@ class OutputFolder:
         return content
 
 
+def default_path(kind: str) -> Path:
+    return Path("runs", f"{datetime.now():%Y%m%d-%H%M%S}-{kind}-{secrets.token_hex(2)}")
+
+
 def require_unused(path: Path | None) -> None:
     """Refuse a path that holds anything but the remains of interrupted writes."""
     if path is not None and path.exists():
@@ -123,12 +137,17 @@ def as_text(cell: Any) -> Any:
 
 
 def csv_text(lines: Iterable[Iterable[Any]]) -> str:
+    return _verbatim(map(as_text, line) for line in lines)
+
+
+def _verbatim(lines: Iterable[Iterable[Any]]) -> str:
     text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(map(as_text, line) for line in lines)
+    csv.writer(text, lineterminator="\n").writerows(lines)
     return text.getvalue()
 
 
-def installed_versions() -> dict[str, str]:
+@cache
+def installed_versions() -> Mapping[str, str]:
     versions = {"fedthorn": __version__, "python": platform.python_version()}
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):  # the local engine runs without Flower

@@ -4,7 +4,7 @@ import os
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Literal, Self, get_args, get_origin
+from typing import Any, ClassVar, Literal, Self, get_args, get_origin
 
 from pydantic import BaseModel, ConfigDict, ValidationError, ValidationInfo, field_validator
 from pydantic.fields import FieldInfo
@@ -29,13 +29,15 @@ class Options(BaseModel):
         frozen=True,
         defer_build=True,
     )
+    unset: ClassVar[tuple[object, ...]] = (None, AUTO)
+    """The values that ask for a setting's default."""
 
     @classmethod
     def of(cls, *sources: Mapping[str, Any]) -> Self:
         """Settings from mappings, later ones winning. A fault is reported in one line."""
         merged = {public_name(k): v for each in sources for k, v in each.items()}
         try:
-            return cls.model_validate({k: v for k, v in merged.items() if v not in (None, AUTO)})
+            return cls.model_validate({k: v for k, v in merged.items() if v not in cls.unset})
         except ValidationError as error:
             raise FedthornError(cls._describe(error)) from None
 
@@ -54,8 +56,7 @@ class Options(BaseModel):
     @field_validator("*")
     @classmethod
     def _home_folder(cls, value: Any) -> Any:
-        """No shell expands the `~` of a path in a file, or in Flower's run config."""
-        return Path(os.path.expanduser(value)) if isinstance(value, Path) else value  # noqa: PTH111
+        return home_expanded(value) if isinstance(value, Path) else value
 
     @classmethod
     def _describe(cls, error: ValidationError) -> str:
@@ -73,6 +74,11 @@ class Options(BaseModel):
 
 def public_name(key: str) -> str:
     return key.lower().replace("_", "-")
+
+
+def home_expanded(path: str | Path) -> Path:
+    """No shell expands the `~` of a path in a file, in Python, or in Flower's run config."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def value_type(field: FieldInfo) -> Any:

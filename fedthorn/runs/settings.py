@@ -10,7 +10,7 @@ from fedthorn.catalog import ATTACKS, MODELS, TASKS, Spec
 from fedthorn.catalog.defenses import parse_defense
 from fedthorn.errors import require
 from fedthorn.runs.folder import OutputFolder, require_unused
-from fedthorn.runs.options import AUTO, Options
+from fedthorn.runs.options import AUTO, Options, home_expanded
 from fedthorn.runs.selection import Numbers, select
 
 NO_ATTACK = "none"
@@ -209,7 +209,12 @@ def choose_settings(given: Mapping[str, Any]) -> RunSettings:
     """The given settings, checked. A resumed run takes the others from its folder."""
     given = {name: value for name, value in given.items() if value not in (None, AUTO)}
     if given.get("resume") and given.get("out"):
-        return RunSettings.of(OutputFolder(Path(given["out"])).settings, given)
+        folder = OutputFolder(home_expanded(given["out"]))
+        require(
+            folder.kind == "run",
+            f"{folder.path} is the folder of `fedthorn {folder.kind}`, not of a run to resume",
+        )
+        return RunSettings.of(folder.settings, given)
     settings = RunSettings.of(given)
     require_unused(settings.out)
     return settings

@@ -12,7 +12,7 @@ from pydantic import Field
 from fedthorn.catalog import SWEEPS, Spec
 from fedthorn.catalog.registry import suggest
 from fedthorn.errors import FedthornError, require
-from fedthorn.runs.options import Options, read_toml
+from fedthorn.runs.options import Options, public_name, read_toml
 from fedthorn.runs.settings import RunSettings
 
 MOST_CELLS = 100_000
@@ -162,7 +162,7 @@ def _read(source: str | Path, children: Sequence[Path] = ()) -> dict[str, Any]:
 
 def _named(given: Mapping[str, Any]) -> dict[str, Any]:
     """Keys as settings are named. `seeds` is a list of seeds, or how many to take from 0."""
-    named = {key.lower().replace("_", "-"): value for key, value in given.items()}
+    named = {public_name(key): value for key, value in given.items()}
     if "seeds" in named:
         require("seed" not in named, "give either seed or seeds, not both")
         seeds = named.pop("seeds")

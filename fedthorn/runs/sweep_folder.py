@@ -1,27 +1,17 @@
 """A sweep's folder: its plan, and under `runs/` a run folder for each run that has ended."""
 
 import json
-import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any, Self
 
 from filelock import BaseFileLock, FileLock
 
 from fedthorn.errors import FedthornError, require
-from fedthorn.runs.files import write_json, write_text
-from fedthorn.runs.folder import (
-    FORMAT,
-    OutputFolder,
-    Row,
-    csv_text,
-    installed_versions,
-    require_unused,
-)
+from fedthorn.runs.files import write_text
+from fedthorn.runs.folder import FORMAT, OutputFolder, Row, csv_text, default_path, require_unused
 
-FINISHED = ("completed", "collapsed")
 LOCK = ".lock"
 
 
@@ -42,15 +32,13 @@ class SweepFolder(OutputFolder):
     @classmethod
     def open(cls, path: Path | None, settings: Row, cells: Sequence[Cell]) -> Self:
         """Start a sweep, or take up one whose cells are all among these."""
-        name = f"{datetime.now():%Y%m%d-%H%M%S}-sweep-{secrets.token_hex(2)}"
-        folder = cls((path or Path("runs") / name).absolute())
+        folder = cls((path or default_path("sweep")).absolute())
         cls.require_usable(folder.path)
         folder.path.mkdir(parents=True, exist_ok=True)
         with folder.lock():
             if (folder.path / "plan.json").exists():
                 folder._require_among(cells)
-            content = {"format": FORMAT, "kind": "sweep", "settings": settings}
-            write_json(folder.path / "settings.json", {**content, "versions": installed_versions()})
+            folder.write_settings("sweep", settings)
             plan = {"format": FORMAT, "cells": [asdict(cell) for cell in cells]}
             write_text(folder.path / "plan.json", json.dumps(plan))
             folder.write_summary({"status": "running"})
@@ -61,7 +49,7 @@ class SweepFolder(OutputFolder):
         """Refuse a folder that holds anything but a sweep."""
         try:
             require_unused(path)
-        except FedthornError:
+        except FedthornError:  # Looked for only now, since another shard may just have begun.
             if path is None or not any((path / name).exists() for name in (LOCK, "plan.json")):
                 raise
 

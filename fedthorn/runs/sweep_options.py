@@ -12,6 +12,8 @@ from fedthorn.runs.options import Options
 class Placement(Options):
     """By default, Ray tasks on this machine."""
 
+    unset = (None,)  # `auto` is an address, at which Ray looks for a running cluster
+
     serial: bool = False
     """Play the runs one after another in this process, without Ray."""
     shard: str | None = None
@@ -43,6 +45,11 @@ class Placement(Options):
             self.shard is None
             or (re.fullmatch(r"\d+/\d+", self.shard) and 0 <= self.share.start < self.share.step),
             f"shard is written I/N with I from 1 to N, as in 2/8, not {self.shard!r}",
+        )
+        # Ray would take `local` as an order to start a cluster, with its calls to outside hosts on.
+        require(
+            self.address is None or re.fullmatch(r"auto|.+:\d+", self.address),
+            f"address is written HOST:PORT or auto, not {self.address!r}",
         )
         require(
             not (self.address and (self.serial or self.shard)),

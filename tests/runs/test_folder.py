@@ -85,6 +85,12 @@ def test_a_line_that_a_crash_cut_short_is_left_out(folder, cut):
     assert folder.table("t").read_text() == "round,note\n1,a\n"
 
 
+def test_rows_that_are_kept_stay_as_they_were(folder):
+    folder.append("t", [{"weight": -0.5, "reason": "=1"}])
+    folder.keep_rows("t", lambda row: True)
+    assert folder.table("t").read_text() == "weight,reason\n-0.5,'=1\n"
+
+
 @pytest.mark.parametrize(
     ("content", "cause"),
     [("", "not a fedthorn"), ("[]", "not a fedthorn"), ('{"format": 2}', "upgrade fedthorn")],

@@ -8,7 +8,10 @@ from fedthorn.catalog import SWEEPS
 from fedthorn.cli import app
 from fedthorn.errors import FedthornError
 from fedthorn.experiments import run, sweep
+from fedthorn.experiments.sweeps import cluster
+from fedthorn.experiments.sweeps.worker import Order
 from fedthorn.runs.sweep_folder import SweepFolder
+from fedthorn.runs.sweep_options import Placement
 
 
 def stamps(folder):
@@ -114,6 +117,27 @@ def test_an_address_where_nothing_listens_is_refused(tmp_path, tiny):
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(FedthornError, match="no Ray cluster answers"):
             sweep(out=tmp_path, address=f"127.0.0.1:{silent.getsockname()[1]}", **tiny)
+
+
+def test_an_address_is_a_host_and_port_or_auto():
+    assert Placement.of({"address": "auto"}).address == "auto"
+    with pytest.raises(FedthornError, match="HOST:PORT"):
+        Placement.of({"address": "local"})
+
+
+def test_a_run_must_fit_on_a_node_that_has_a_gpu():
+    order = Order("run", {"device": "cuda"}, (), threads=8)
+    with pytest.raises(FedthornError, match="4 CPUs of the largest node with a GPU"):
+        cluster._needs(order, [{"CPU": 64}, {"CPU": 4, "GPU": 1}], Placement())
+    nodes = [{"CPU": 4}, {"CPU": 8, "GPU": 1}]
+    assert cluster._needs(order, nodes, Placement()) == {"num_cpus": 8, "num_gpus": 0.25}
+
+
+def test_a_folder_may_start_at_home_and_is_no_run_to_resume(tmp_path, tiny, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    assert sweep(out="~/grid", defense="median", **tiny).path == tmp_path / "grid"
+    with pytest.raises(FedthornError, match="folder of `fedthorn sweep`"):
+        run(out="~/grid", resume=True)
 
 
 def test_recording_layers_shows_colluders_and_leaves_the_run_as_it_was(tmp_path):

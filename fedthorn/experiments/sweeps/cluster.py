@@ -11,6 +11,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+import joblib
 import torch
 
 from fedthorn.errors import FedthornError, require
@@ -44,6 +45,8 @@ def play_on_ray(orders: Sequence[Order], placement: Placement) -> Iterator[tuple
             (ended,), _ = ray.wait(list(running))
             try:
                 files = ray.get(ended)
+            except ray.exceptions.OutOfMemoryError:
+                files = failure("its node ran out of memory: play fewer at once, with --workers")
             except ray.exceptions.RayError as error:
                 files = failure(f"its worker was lost: {str(error).strip().splitlines()[-1]}")
             yield running.pop(ended), files
@@ -56,13 +59,14 @@ def _needs(
     device = order.settings["device"]
     gpus = any(node.get("GPU") for node in nodes)
     require(gpus or device != "cuda", "no node of the Ray cluster has a GPU: use --device cpu")
-    most = max(node.get("CPU", 0) for node in nodes)
+    share = 1 / placement.runs_per_gpu if gpus and device != "cpu" else 0
+    most = max(node.get("CPU", 0) for node in nodes if node.get("GPU") or not share)
     # A head without CPUs may have workers that are yet to start.
     require(
         not most or order.threads <= most,
-        f"cpus-per-run ({order.threads}) exceeds the {most:g} CPUs of the largest node",
+        f"cpus-per-run ({order.threads}) exceeds the {most:g} CPUs of the largest node"
+        + (" with a GPU" if share else ""),
     )
-    share = 1 / placement.runs_per_gpu if gpus and device != "cpu" else 0
     return {"num_cpus": order.threads, "num_gpus": share}
 
 
@@ -75,7 +79,8 @@ def _connected(placement: Placement, runs: int) -> Iterator[Any]:
     with ExitStack() as stack:
         stack.enter_context(_variables(QUIET))
         if placement.address:
-            _require_listening(placement.address)
+            if placement.address != "auto":
+                _require_listening(placement.address)
             stack.enter_context(_variables(_joining(placement.address)))
             options: dict[str, Any] = {"address": placement.address}
         else:
@@ -93,11 +98,10 @@ def _connected(placement: Placement, runs: int) -> Iterator[Any]:
 def _require_listening(address: str) -> None:
     """Ray itself would retry a mistyped address for minutes."""
     host, _, port = address.rpartition("://")[-1].rpartition(":")
-    if port.isdigit():
-        try:
-            socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
-        except (OSError, OverflowError) as error:
-            raise FedthornError(f"no Ray cluster answers at {address}: {error}") from error
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+    except (OSError, OverflowError) as error:
+        raise FedthornError(f"no Ray cluster answers at {address}: {error}") from error
 
 
 def _joining(address: str) -> dict[str, str]:
@@ -109,7 +113,7 @@ def _joining(address: str) -> dict[str, str]:
 @contextmanager
 def _own_cluster(placement: Placement, runs: int) -> Iterator[dict[str, Any]]:
     """Ray's options and variables for this machine, with all its files in a temporary folder."""
-    cpus = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    cpus = joblib.cpu_count()  # within this process's affinity and its container's quota
     workers = min(placement.workers or max(1, cpus // placement.cpus_per_run), runs)
     # Ray's sockets live in this folder, and a socket's path must be short.
     parent = "/tmp" if os.name == "posix" else None

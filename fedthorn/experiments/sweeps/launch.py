@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedthorn.report import draw
+from fedthorn.runs.folder import FINISHED
+from fedthorn.runs.options import home_expanded
 from fedthorn.runs.sweep import Grid
 from fedthorn.runs.sweep_options import Placement
 
@@ -39,10 +41,10 @@ def sweep(
     )
     grid = Grid.load(source, overrides).adding("defense", add_defense).adding("attack", add_attack)
     points = grid.points()
-    path = Path(out) if out else None
+    path = home_expanded(out) if out else None
 
     from fedthorn.experiments.sweeps.plan import plan
-    from fedthorn.runs.sweep_folder import FINISHED, SweepFolder
+    from fedthorn.runs.sweep_folder import SweepFolder
 
     SweepFolder.require_usable(path)
     cells, orders = plan(points, grid.layer_indices, placement)

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from fedthorn.aggregation import build_defense
+from fedthorn.aggregation import Updates
 from fedthorn.aggregation.aggregator import Aggregator
 from fedthorn.attacks import Attack
 from fedthorn.catalog import ORACLE, Spec
@@ -16,7 +16,7 @@ from fedthorn.core.layout import Layout
 from fedthorn.errors import FedthornError, require
 from fedthorn.experiments.sweeps.layers import build_indices
 from fedthorn.experiments.sweeps.worker import Order
-from fedthorn.federation.federation import Federation, build_adversary, pick_device
+from fedthorn.federation.federation import Federation, build_adversary, defense_of, pick_device
 from fedthorn.runs.settings import NO_ATTACK, NO_DEFENSE, RunSettings
 from fedthorn.runs.sweep import Point, spelt
 from fedthorn.runs.sweep_folder import Cell
@@ -97,13 +97,7 @@ def _check_federation(settings: RunSettings) -> None:
 def _check_defense(settings: RunSettings) -> None:
     if settings.engine == "flower" and ":" in settings.defense:
         return  # perhaps a Flower strategy, which only that engine can build
-    defense = build_defense(
-        settings.defense,
-        published=settings.published,
-        assumed_malicious=settings.assumed_malicious,
-        server_update=lambda updates: updates.mean(),  # never called
-    )
-    defense.check(settings.round_size)
+    defense = defense_of(settings, server_update=Updates.mean)  # which is never called
     Aggregator(defense, settings.server_optimizer)
 
 
