@@ -1,19 +1,16 @@
 """From a recorded exchange to rows: what an attacker does with the model's definition."""
 
 import copy
-from collections.abc import Sequence
 
-import torch
 from torch import Tensor, nn
 
-from fedthorn.catalog import MODELS, Spec
 from fedthorn.catalog.registry import suggest
 from fedthorn.core.layout import Model
-from fedthorn.core.seeds import torch_seeded
 from fedthorn.errors import require
+from fedthorn.experiments.tabular import build_network, named_network
 from fedthorn.federation.federation import pick_device
 from fedthorn.leakage import METHODS, Reconstruction, TableEncoder, Training, reconstruct
-from fedthorn.leakage.simulation import Network
+from fedthorn.leakage.network import Network, flattened
 from fedthorn.runs.reconstruct_options import ReconstructSettings
 from fedthorn.runs.recording import Capture
 
@@ -61,7 +58,7 @@ class Attacker:
     def _update(self, sent: Model, returned: Model) -> dict[str, Tensor]:
         change = {name: array.double() - sent[name].double() for name, array in returned.items()}
         # Trained weights lie nearer to those sent than to zero, and a gradient does not.
-        moved, size = _norm(list(change.values())), _norm(list(returned.values()))
+        moved, size = (flattened(each.values()).double().norm() for each in (change, returned))
         if self.settings.sends == "gradient":
             require(not 2 * moved < size, "it holds weights, not a gradient: set --sends weights")
             return dict(returned)
@@ -123,14 +120,6 @@ class Attacker:
 
 def _build_network(settings: ReconstructSettings, width: int) -> nn.Module:
     name = str(settings.model)
-    named = MODELS.load(Spec.parse(name).name)
-    if isinstance(named, nn.Module):
+    if (named := named_network(name)) is not None:
         return copy.deepcopy(named).train()
-    with torch_seeded(settings.seed):
-        network = MODELS.build(name, shape=(width,), classes=settings.classes)
-    require(isinstance(network, nn.Module), f"{name} must be or return a torch.nn.Module")
-    return network.train()
-
-
-def _norm(arrays: Sequence[Tensor]) -> float:
-    return float(torch.stack([array.double().norm() for array in arrays]).norm())
+    return build_network(name, width, settings.classes, settings.seed)

@@ -1,5 +1,6 @@
-"""What the audit and the studies share: training on a table, and attacking one of its updates."""
+"""What the leakage commands share: a network for a table, its training, and an attack on it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -10,7 +11,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fedthorn.core.seeds import derive, stream
+from fedthorn.catalog import MODELS, Spec
+from fedthorn.catalog.registry import construct
+from fedthorn.core.seeds import derive, stream, torch_seeded
+from fedthorn.errors import require
 from fedthorn.leakage import (
     LOSSES,
     Reconstruction,
@@ -76,6 +80,26 @@ class Trial:
             "method": self.found.method,
             "inconclusive": self.found.inconclusive,
         }
+
+
+def build_network(
+    model: str | Callable[..., nn.Module], inputs: int, classes: int, seed: int
+) -> nn.Module:
+    """A new network, from a name or a function that takes `inputs` (or `shape`) and `classes`."""
+    offered = {"inputs": inputs, "shape": (inputs,), "classes": classes}
+    with torch_seeded(seed):
+        if isinstance(model, str):
+            network = MODELS.build(model, **offered)
+        else:
+            network = construct(model, Spec("model(inputs, classes)"), **offered)
+    require(isinstance(network, nn.Module), "the model must be a torch.nn.Module, or return one")
+    return network.train()
+
+
+def named_network(name: str) -> nn.Module | None:
+    """The network that `name` stands for, unless it stands for a way to build one."""
+    named = MODELS.load(Spec.parse(name).name)
+    return named if isinstance(named, nn.Module) else None
 
 
 def attack(

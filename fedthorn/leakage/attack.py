@@ -16,9 +16,9 @@ from fedthorn.leakage.combined import exact_only, strongest
 from fedthorn.leakage.dropout import with_unknown_dropout
 from fedthorn.leakage.encoder import TableEncoder
 from fedthorn.leakage.matching import match
+from fedthorn.leakage.network import Network, flattened
 from fedthorn.leakage.problem import Guess, Problem, read_update
 from fedthorn.leakage.result import Reconstruction
-from fedthorn.leakage.simulation import Network
 from fedthorn.leakage.space import RowSpace
 from fedthorn.leakage.training import Training
 
@@ -176,7 +176,5 @@ def _inconclusive(problem: Problem, method: str, reason: str) -> Reconstruction:
 def _mismatch(problem: Problem, rows: Tensor, labels: Tensor) -> float:
     targets = problem.network.targets[labels]
     replayed = problem.replay(rows[None].to(targets), targets, smooth=False)
-    ours, seen = (
-        torch.cat([part.flatten() for part in parts]) for parts in (replayed, problem.update)
-    )
+    ours, seen = flattened(replayed), flattened(problem.update)
     return float((ours - seen).norm() / seen.norm())

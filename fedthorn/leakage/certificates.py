@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedthorn.leakage.columns import TOLERANCE
-from fedthorn.leakage.dense import DenseCall, trace
+from fedthorn.leakage.dense import DenseCall, inputs_of, trace
 from fedthorn.leakage.problem import Problem
 from fedthorn.leakage.subspace import Subspace
 
@@ -50,7 +50,7 @@ class Prover:
         self.misfit = False
         # Invalid rows show how well a test rejects, even if the batch holds every valid one.
         invalid = problem.space.normal(*problem.probe.shape).double()
-        self.strangers = [call.features() for call in self._calls(invalid)] if self.layers else []
+        self.strangers = self._features(invalid) if self.layers else []
         self._decompose()
 
     @property
@@ -61,10 +61,10 @@ class Prover:
     def can_prove(self) -> bool:
         return self.missing > 0 and self.witness is not None
 
-    def tests(self) -> list[tuple[int, Subspace]]:
-        """Return each layer that can reject a row: its place among the dense calls, and space."""
+    def tests(self) -> list[tuple[DenseCall, Subspace]]:
+        """Return each layer that can reject a row, with its row space."""
         pairs = zip(self.layers, self.subspaces, strict=True)
-        return [(call.position, space) for call, space in pairs if space.selective]
+        return [(call, space) for call, space in pairs if space.selective]
 
     def offer(self, candidates: Tensor) -> int:
         """Polish the most promising candidates, keep those that pass, and return how many."""
@@ -130,17 +130,17 @@ class Prover:
             if precise and subspace.rank >= max(each.rank for each in self.subspaces):
                 self.witness = layer
 
-    def _calls(self, rows: Tensor) -> list[DenseCall]:
-        calls, _ = trace(self.network, self.network.weights, rows, self.layers[-1].position + 1)
-        return [calls[layer.position] for layer in self.layers]
+    def _features(self, rows: Tensor) -> list[Tensor]:
+        pairs = zip(self.layers, inputs_of(self.layers, self.network, rows), strict=True)
+        return [layer.features(inputs) for layer, inputs in pairs]
 
     def _misses(self, rows: Tensor) -> Tensor:
         """Return the rows' parts outside the row spaces, scaled to the witness's noise."""
         noise = self.subspaces[self.witness or 0].usual_miss
-        pairs = zip(self._calls(rows), self.subspaces, strict=True)
+        pairs = zip(self._features(rows), self.subspaces, strict=True)
         parts = [
-            space.outside(call.features()) * min(1, noise / space.usual_miss)
-            for call, space in pairs
+            space.outside(features) * min(1, noise / space.usual_miss)
+            for features, space in pairs
             if space.selective
         ]
         return torch.cat(parts, dim=1)
@@ -181,7 +181,7 @@ class Prover:
         It is infinite for a row that fails a layer's test, or whose test is too blunt to count.
         """
         assert self.witness is not None
-        features = [call.features() for call in self._calls(rows)]
+        features = self._features(rows)
         witness = self.subspaces[self.witness]
         tolerance = SLACK * witness.expected_miss(features[self.witness])
         passed = tolerance < POWER * self.typical[self.witness]
@@ -197,11 +197,11 @@ class Prover:
         network, classes = self.network, len(self.network.targets)
         inputs = rows.repeat_interleave(classes, 0)
         targets = network.targets.repeat(len(rows), 1)
-        calls, outputs = trace(network, network.weights, inputs.clone().requires_grad_())
-        assert outputs is not None
+        calls, outputs = trace(network, inputs.clone().requires_grad_())
         losses = network.loss.per_row(outputs, targets)
         if network.clip_norm is not None:
-            losses = losses * network.row_gradients(network.weights, inputs, targets)[1]
+            chunks = network.row_gradients(network.weights, inputs, targets)
+            losses = losses * torch.cat([factors for _, factors in chunks])
         errors = torch.autograd.grad(losses.sum(), [calls[c.position].outputs for c in self.layers])
         return [error.unflatten(0, (len(rows), classes)) for error in errors]
 
@@ -217,7 +217,7 @@ class Prover:
         basis = torch.linalg.qr(self.peeled[self.witness].T).Q
         error = errors[self.witness] / self.problem.rows
         error = error - error @ basis @ basis.T
-        dual = subspace.dual(self._calls(rows)[self.witness].features())
+        dual = subspace.dual(self._features(rows)[self.witness])
         size = dual.norm(dim=1)[:, None, None]
         inside = error @ subspace.left
         system = torch.cat([inside @ dual[..., None], size * (error - inside @ subspace.left.T)], 2)

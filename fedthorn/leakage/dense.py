@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedthorn.leakage.simulation import Network, Weights
+from fedthorn.leakage.network import Network, Weights, flattened
 
 TINY = 1e-20
 
@@ -34,42 +34,48 @@ class DenseCall:
             return parts[self.weight]
         return torch.cat([parts[self.weight], parts[self.bias][:, None]], dim=1)
 
-    def features(self) -> Tensor:
-        """Return the inputs, with the constant 1 that a bias multiplies."""
-        return self.inputs if self.bias is None else functional.pad(self.inputs, (0, 1), value=1.0)
+    def features(self, inputs: Tensor) -> Tensor:
+        """Return inputs of this layer, with the constant 1 that a bias multiplies."""
+        return inputs if self.bias is None else functional.pad(inputs, (0, 1), value=1.0)
 
 
 class _EnoughError(Exception):
-    """Ends a forward pass once the layers of interest have run."""
+    """Ends a forward pass once it has reached the last layer of interest."""
 
 
 class _Recorder(TorchFunctionMode):
-    def __init__(self, weights: Weights, limit: int | None) -> None:
+    def __init__(self, weights: Weights, limit: int | None = None) -> None:
         super().__init__()
         self.position = {id(weight): index for index, weight in enumerate(weights)}
         self.limit = limit
+        self.inputs: list[Tensor] = []
         self.calls: list[DenseCall] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        outputs = func(*args, **(kwargs or {}))
-        if func is functional.linear:
-            given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
-            weight, bias = (self.position.get(id(given.get(key))) for key in ("weight", "bias"))
-            self.calls.append(DenseCall(weight, bias, given["input"], outputs, len(self.calls)))
-            if len(self.calls) == self.limit:
-                raise _EnoughError
-            return outputs.clone()  # An in-place activation must not overwrite the record.
-        return outputs
+        if func is not functional.linear:
+            return func(*args, **(kwargs or {}))
+        given = dict(zip(("input", "weight", "bias"), args, strict=False)) | (kwargs or {})
+        self.inputs.append(given["input"])
+        if len(self.inputs) == self.limit:
+            raise _EnoughError
+        outputs = func(**given)
+        weight, bias = (self.position.get(id(given.get(key))) for key in ("weight", "bias"))
+        self.calls.append(DenseCall(weight, bias, given["input"], outputs, len(self.calls)))
+        return outputs.clone()  # An in-place activation must not overwrite the record.
 
 
-def trace(
-    network: Network, weights: Weights, inputs: Tensor, limit: int | None = None
-) -> tuple[list[DenseCall], Tensor | None]:
-    """Run the model; return its dense calls, and its outputs unless it stopped at ``limit``."""
-    outputs = None
-    with suppress(_EnoughError), _Recorder(weights, limit) as recorder:
-        outputs = network.outputs(weights, inputs)
+def trace(network: Network, rows: Tensor) -> tuple[list[DenseCall], Tensor]:
+    """Run the model; return its dense calls and its outputs."""
+    with _Recorder(network.weights) as recorder:
+        outputs = network.outputs(network.weights, rows)
     return recorder.calls, outputs
+
+
+def inputs_of(layers: Sequence[DenseCall], network: Network, rows: Tensor) -> list[Tensor]:
+    """Return what these dense layers are given, running the model no further than the last."""
+    with suppress(_EnoughError), _Recorder(network.weights, layers[-1].position + 1) as recorder:
+        network.outputs(network.weights, rows)
+    return [recorder.inputs[layer.position] for layer in layers]
 
 
 class _Step(torch.autograd.Function):
@@ -151,7 +157,7 @@ class DenseStack:
     @classmethod
     def find(cls, network: Network, probe: Tensor) -> Self | None:
         """Return the stack that has the model's gradient on the rows ``probe``, if there is one."""
-        calls, _ = trace(network, network.weights, probe)
+        calls, _ = trace(network, probe)
         layers = [(call.weight, call.bias) for call in calls if call.weight is not None]
         used = sorted(index for layer in layers for index in layer if index is not None)
         if len(layers) != len(calls) or used != list(range(len(network.weights))):
@@ -166,7 +172,8 @@ class DenseStack:
         targets = network.targets[torch.arange(len(probe)) % len(network.targets)]
         ours = stack.gradient(network.weights, probe, targets)
         theirs = network.gradient(network.weights, probe, targets)
-        return stack if all(map(_same, ours, theirs)) else None
+        # As one vector, since a small tensor's terms may cancel until only rounding is left.
+        return stack if _same(flattened(ours), flattened(theirs)) else None
 
     def factors(
         self,

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fedthorn.leakage.network import flattened
 from fedthorn.leakage.training import Training
 
 
@@ -30,7 +31,7 @@ def add_noise(update: Sequence[Tensor], std: float, generator: torch.Generator) 
 
 def keep_top_k(update: Sequence[Tensor], share: float) -> list[Tensor]:
     """Zero all but the largest ``share`` of the entries, ranked over all tensors together."""
-    sizes = torch.cat([part.abs().flatten() for part in update])
+    sizes = flattened(update).abs()
     kept = torch.zeros_like(sizes, dtype=torch.bool)
     kept[sizes.topk(math.ceil(share * len(sizes)), sorted=False).indices] = True
     masks = kept.split([part.numel() for part in update])

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fedthorn.leakage.certificates import Prover
-from fedthorn.leakage.dense import DenseCall, trace
+from fedthorn.leakage.dense import DenseCall, inputs_of
 from fedthorn.leakage.descent import Coordinates, Descent, possible_inputs
 
 #: Random rows per pass, doubled after each pass that proves nothing, up to a limit.
@@ -12,7 +12,8 @@ STARTS, MAX_GROWTH = 256, 4
 #: The search ends after this many passes in a row that prove nothing.
 PATIENCE = 3
 STEPS = 80
-RATE = 0.2
+#: Step sizes of categories, and of numbers, which have several deviations to cross.
+RATE, NUMBER_RATE = 0.2, 0.5
 #: Final strength of the push towards valid categories.
 PUSH = 0.5
 FAST, SLOW = 0.7, 0.9
@@ -35,27 +36,25 @@ def _propose(prover: Prover, starts: int) -> Tensor:
     """Descend from random rows towards the row spaces, all at once."""
     problem, tests = prover.problem, prover.tests()
     network, coordinates = problem.network, Coordinates(problem.space, possible_inputs(problem))
-    depth = tests[-1][0] + 1
-    projectors = {}
-    for position, subspace in tests:
-        outside = subspace.outside(torch.eye(len(subspace.right)).to(subspace.right))
-        projectors[position] = (FIRST_LAYER if position < depth - 1 else 1) * outside.float()
+    layers = [layer for layer, _ in tests]
+    bases = [subspace.right.float() for _, subspace in tests]
+    rates = torch.where(problem.space.numeric, NUMBER_RATE, RATE)[coordinates.kept]
     descent = Descent(coordinates, coordinates.draw(starts, POWER, SPREAD), FAST, SLOW)
     for step in range(STEPS):
         rows = coordinates.rows(descent.variables).requires_grad_()
-        calls, _ = trace(network, network.weights, rows, depth)
-        inputs = [calls[position].inputs for position in projectors]
-        pulls = [_pull(calls[position], matrix) for position, matrix in projectors.items()]
+        inputs = inputs_of(layers, network, rows)
+        pulls = list(map(_pull, layers, inputs, bases))
+        for earlier in pulls[:-1]:
+            earlier.mul_(FIRST_LAYER)
         (gradient,) = torch.autograd.grad(inputs, rows, pulls)
         progress = step / STEPS
-        rate = RATE * min(1, 2 * (1 - progress))
+        rate = rates * min(1, 2 * (1 - progress))
         descent.step(coordinates.gradient(gradient), rate, PUSH * progress)
     return coordinates.rows(descent.variables)
 
 
-def _pull(call: DenseCall, projector: Tensor) -> Tensor:
+def _pull(layer: DenseCall, inputs: Tensor, basis: Tensor) -> Tensor:
     """Return the gradient, with respect to a layer's inputs, of their squared miss."""
-    inputs = call.inputs.detach()
-    if call.bias is None:
-        return inputs @ projector
-    return torch.addmm(projector[-1, :-1], inputs, projector[:-1, :-1])
+    inputs, own = inputs.detach(), basis[: inputs.shape[1]]
+    inside = inputs @ own if layer.bias is None else torch.addmm(basis[-1], inputs, own)
+    return torch.addmm(inputs, inside, own.T, alpha=-1)

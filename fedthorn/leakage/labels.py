@@ -8,6 +8,7 @@ from scipy.optimize import nnls
 from torch import Tensor
 
 from fedthorn.leakage.distortions import distort
+from fedthorn.leakage.network import flattened
 from fedthorn.leakage.problem import Problem
 
 DUMMY_ROWS = 1000
@@ -36,13 +37,13 @@ def _best_on_line(problem: Problem, shares: Tensor) -> Tensor:
     even = 1 / len(shares)
     furthest = (shares - even) * even / max(float((even - shares).max()), 1e-9)
     rows = problem.space.sample(problem.rows)[None]
-    seen = torch.cat([part.flatten() for part in problem.update[-2:]])
+    seen = flattened(problem.update[-2:])
 
     def distance(candidate: Tensor) -> float:
         targets = problem.network.targets[_spread(problem, candidate)]
         update = problem.replay(rows, targets, smooth=False)
         update = distort(update, replace(problem.training, noise=0.0), problem.space.generator)
-        return float(torch.dist(torch.cat([part.flatten() for part in update[-2:]]), seen))
+        return float(torch.dist(flattened(update[-2:]), seen))
 
     return min((shares, *(even + length * furthest for length in LENGTHS)), key=distance)
 

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedthorn.leakage.network import Weights
 from fedthorn.leakage.problem import Problem
-from fedthorn.leakage.simulation import Weights
+from fedthorn.leakage.subspace import leading_directions
 
 #: Eigenvalues, as multiples of their mean, are raised by DAMPING and then to the power -POWER.
 DAMPING = 0.4
@@ -22,12 +23,15 @@ NOISE_WEIGHT = 3.0
 
 
 class _Whitener:
-    """Multiplies by (C / mean(C) + damping)^-POWER, given the eigenvectors and values of C."""
+    """Multiplies by (C / mean(C) + damping)^-POWER, given C's leading eigenvectors.
 
-    def __init__(self, vectors: Tensor, values: Tensor, damping: float) -> None:
+    ``shares`` are their eigenvalues over C's trace.
+    """
+
+    def __init__(self, vectors: Tensor, shares: Tensor, damping: float) -> None:
         size = len(vectors)
-        weights = (values * size / values.sum() + damping)[:MAX_DIRECTIONS] ** -POWER
-        self.rest = damping**-POWER if len(values) <= MAX_DIRECTIONS else float(weights[-1])
+        weights = (shares * size + damping)[:MAX_DIRECTIONS] ** -POWER
+        self.rest = damping**-POWER if len(shares) <= MAX_DIRECTIONS else float(weights[-1])
         self.vectors = vectors[:, :MAX_DIRECTIONS]
         self.changes = (self.vectors * (weights - self.rest)).T
         self.mean = self.rest + float((weights - self.rest).sum()) / size
@@ -76,8 +80,8 @@ class Metric:
             if min(matrix.shape) == 1:
                 # A vector is its own only direction, so whitening would just hide it.
                 damping += matrix.numel()
-            left, values, right = torch.linalg.svd(matrix, full_matrices=False)
-            sides = [_Whitener(vectors, values**2, damping) for vectors in (left, right.T)]
+            left, values, right = leading_directions(matrix, problem.rows)
+            sides = [_Whitener(vectors, values**2 / energy, damping) for vectors in (left, right)]
             signal = float((sides[0](sides[1](matrix).T).T * matrix).sum())
             gain = sides[0].mean * sides[1].mean
             signal = max(signal - noise * gain, 0) * (largest / matrix.numel()) ** size_power

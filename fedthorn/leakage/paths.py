@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from fedthorn.leakage.dense import DenseStack
+from fedthorn.leakage.network import Weights
 from fedthorn.leakage.problem import Problem
-from fedthorn.leakage.simulation import Step, Weights, observe
+from fedthorn.leakage.simulation import Step, observe
 
 #: Steps are merged into at most this many stretches of time, times this many groups of batches.
 PASSES, SEGMENTS = 2, 16

@@ -14,7 +14,8 @@ from fedthorn.errors import FedthornError
 from fedthorn.leakage.dense import DenseCall, DenseStack, trace
 from fedthorn.leakage.distortions import quantization_step
 from fedthorn.leakage.encoder import TableEncoder
-from fedthorn.leakage.simulation import Network, Step, Weights, observe, schedule
+from fedthorn.leakage.network import Network, Weights
+from fedthorn.leakage.simulation import Step, observe, schedule
 from fedthorn.leakage.space import RowSpace
 from fedthorn.leakage.training import Training
 
@@ -87,7 +88,7 @@ class Problem:
     @cached_property
     def dense_calls(self) -> list[DenseCall]:
         """The dense layers that train and run once, on a matrix of rows, with sample values."""
-        calls, _ = trace(self.network, self.network.weights, self.probe)
+        calls, _ = trace(self.network, self.probe)
         uses = Counter(call.weight for call in calls)
         return [
             call

@@ -1,19 +1,16 @@
 """A client's local training, written once: the audit runs it and the attacks differentiate it."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
 
-import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch.func import functional_call, grad, replace_all_batch_norm_modules_, vmap
 
+from fedthorn.core.seeds import torch_seeded
 from fedthorn.errors import FedthornError
 from fedthorn.leakage.distortions import add_noise, distort
-from fedthorn.leakage.losses import LOSSES
+from fedthorn.leakage.network import Network, Weights
 from fedthorn.leakage.training import Training
 
 ADAM_BETAS = (0.9, 0.999)
@@ -29,86 +26,7 @@ class Step:
     rows: Tensor
 
 
-Weights = list[Tensor]
 StepGradient = Callable[[Weights, Step], Weights]
-
-
-class Network:
-    """A private copy of a model, as a pure function of its trainable weights."""
-
-    def __init__(self, model: nn.Module, training: Training, width: int) -> None:
-        self.model = copy.deepcopy(model)
-        for module in self.model.modules():
-            if module.training and not any(module.children()):
-                # Training never reads running statistics, and updating them is a side effect.
-                replace_all_batch_norm_modules_(module)
-        trainable = {n: p for n, p in self.model.named_parameters() if p.requires_grad}
-        if not trainable:
-            raise FedthornError("The model has no trainable parameter, so it sends no update.")
-        self.model.requires_grad_(False)
-        self.names = list(trainable)
-        self.weights: Weights = list(trainable.values())
-        self.clip_norm = training.clip_norm
-        self.loss = LOSSES[training.loss]
-        try:
-            with torch.random.fork_rng(devices=[]):
-                outputs = self.outputs(self.weights, self.weights[0].new_zeros(2, width))
-        except (RuntimeError, IndexError) as error:
-            raise FedthornError(
-                f"The model does not take rows of {width} inputs ({str(error).splitlines()[0]}): "
-                "use the encoder that it was trained with."
-            ) from error
-        #: One target vector per class.
-        self.targets = self.loss.targets(outputs.shape[1], training.classes).to(outputs)
-
-    def outputs(self, weights: Weights, inputs: Tensor) -> Tensor:
-        if weights is self.weights:
-            return self.model(inputs).reshape(len(inputs), -1)
-        named = dict(zip(self.names, weights, strict=True))
-        return functional_call(self.model, named, (inputs,)).reshape(len(inputs), -1)
-
-    def mean_loss(self, weights: Weights, inputs: Tensor, targets: Tensor) -> Tensor:
-        return self.loss.per_row(self.outputs(weights, inputs), targets).mean()
-
-    def row_gradients(
-        self, weights: Weights, inputs: Tensor, targets: Tensor
-    ) -> tuple[Weights, Tensor]:
-        """Return each row's gradient, stacked, and the factor by which clipping shrinks it."""
-        each = vmap(grad(self.mean_loss), in_dims=(None, 0, 0), randomness="different")
-        gradients = each(list(weights), inputs[:, None], targets[:, None])
-        squares = torch.stack([part.flatten(1).square().sum(1) for part in gradients]).sum(0)
-        return gradients, self.clipping(squares)
-
-    def clipping(self, squares: Tensor) -> Tensor:
-        """Return min(1, C / length) for gradients of these squared lengths."""
-        if self.clip_norm is None:
-            return torch.ones_like(squares)
-        return self.clip_norm * squares.clamp_min(self.clip_norm**2).rsqrt()
-
-    def gradient(self, weights: Weights, inputs: Tensor, targets: Tensor) -> Weights:
-        """Return the batch's mean gradient."""
-        if self.clip_norm is None:
-            return list(grad(self.mean_loss)(list(weights), inputs, targets))
-        gradients, factors = self.row_gradients(weights, inputs, targets)
-        return [torch.tensordot(factors / len(inputs), part, dims=1) for part in gradients]
-
-    def converted(self, dtype: torch.dtype) -> Self:
-        """Return a copy that computes in ``dtype``."""
-        other = copy.deepcopy(self)
-        other.model.to(dtype)
-        other.targets = other.targets.to(dtype)
-        return other
-
-    def classes(self, labels: ArrayLike | Tensor, rows: int) -> Tensor:
-        """Return ``labels`` as class numbers, checked against the model's outputs."""
-        values = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels).reshape(-1)
-        count = len(self.targets)
-        if len(values) != rows or not np.isin(values, np.arange(count)).all():
-            raise FedthornError(
-                f"The labels do not fit: give one for each of the {rows} rows, as class numbers "
-                f"from 0 to {count - 1}."
-            )
-        return torch.from_numpy(values.astype(np.int64)).to(self.targets.device)
 
 
 def client_update(
@@ -138,8 +56,7 @@ def client_update(
         return add_noise(mean, spread, generator)
 
     steps = schedule(training, len(inputs), generator if training.shuffle else None)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with torch_seeded(seed, inputs.device):
         update = observe(
             network.weights, steps, gradient, training, lambda u: distort(u, training, generator)
         )

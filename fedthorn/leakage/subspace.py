@@ -11,12 +11,16 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from fedthorn.core.seeds import torch_seeded
+
 #: Singular values count as signal from this multiple of the largest that noise alone gives.
 NOISE_MARGIN = 2.0
 #: The same for rounding, which is much larger in some entries than in others.
 ROUNDING_MARGIN = 4.0
 #: The dimensions that must be left over, beyond the rank, to read the noise and to reject rows.
 SPARE = 3
+#: A layer this many times wider than the batch is decomposed in its leading directions only.
+WIDE, FEWEST_DIRECTIONS = 8, 32
 
 
 @dataclass(frozen=True)
@@ -41,15 +45,15 @@ class Subspace:
         outputs = int((gradient.abs().amax(1) > 6 * noise).sum()) - len(peeled)
         inputs = int((gradient.abs().amax(0) > 6 * noise).sum())
         basis = torch.linalg.qr(peeled.T).Q
-        left, values, right = torch.linalg.svd(
-            gradient - basis @ (basis.T @ gradient), full_matrices=False
-        )
+        projected = gradient - basis @ (basis.T @ gradient)
+        left, values, right = leading_directions(projected, rows)
+        rest = float((projected - left * values @ right.T).square().sum())
 
         def noise_beyond(rank: int) -> float:
             if min(inputs, outputs) < rank + SPARE:
                 return noise
             entries = (inputs - rank) * (outputs - rank)
-            return max(noise, math.sqrt(float(values[rank:].square().sum()) / entries))
+            return max(noise, math.sqrt((float(values[rank:].square().sum()) + rest) / entries))
 
         rounding = torch.finfo(torch.float32).eps * float(gradient.square().mean().sqrt())
         floor = max(NOISE_MARGIN * noise_beyond(rows), ROUNDING_MARGIN * rounding)
@@ -57,7 +61,7 @@ class Subspace:
         rank = min(rows, int((values > edge).sum()))
         noise = noise_beyond(rank)
         return cls(
-            left[:, :rank], values[:rank], right[:rank].T, noise, inputs - rank, outputs - rank
+            left[:, :rank], values[:rank], right[:, :rank], noise, inputs - rank, outputs - rank
         )
 
     @property
@@ -88,3 +92,13 @@ class Subspace:
             self.noise * math.sqrt(max(self.spare_inputs, 1)) * self.dual(features).norm(dim=-1)
         )
         return amplified + torch.finfo(torch.float32).eps * features.norm(dim=-1)
+
+
+def leading_directions(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Return U, S and V of the SVD, with at least ``rank`` columns if there are that many."""
+    rank = max(rank, FEWEST_DIRECTIONS)
+    if min(matrix.shape) < WIDE * rank:
+        left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+        return left, values, right.T
+    with torch_seeded(0, matrix.device):
+        return torch.svd_lowrank(matrix, q=2 * rank)

@@ -17,9 +17,10 @@ from torch.overrides import TorchFunctionMode
 from fedthorn.leakage.dense import DenseStack
 from fedthorn.leakage.distortions import quantization_step
 from fedthorn.leakage.dropout import dropouts, masked
+from fedthorn.leakage.network import Weights, flattened
 from fedthorn.leakage.paths import FrozenPath
 from fedthorn.leakage.problem import Problem
-from fedthorn.leakage.simulation import ADAM_BETAS, Weights
+from fedthorn.leakage.simulation import ADAM_BETAS
 
 #: A sign is rounded off over this share of the entry's typical size.
 SIGN_EDGE = 0.3
@@ -204,7 +205,7 @@ def _ramp(values: Tensor) -> Tensor:
 def _ranges(problem: Problem) -> list[tuple[Tensor, Tensor]]:
     """Bound each gradient entry, where sparsification or quantisation hid its exact value."""
     training = problem.training
-    sizes = torch.cat([part.abs().flatten() for part in problem.update])
+    sizes = flattened(problem.update).abs()
     smallest_sent = float(sizes[sizes > 0].min()) if training.top_k else 0.0
     lows, highs = [], []
     for part in problem.update:

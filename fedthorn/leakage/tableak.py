@@ -16,6 +16,7 @@ from torch import Tensor
 from fedthorn.leakage.dense import DenseStack, Rectifier
 from fedthorn.leakage.labels import known_or_estimated
 from fedthorn.leakage.losses import CrossEntropy
+from fedthorn.leakage.network import flattened
 from fedthorn.leakage.pooling import align, entropy_confidence
 from fedthorn.leakage.problem import Guess, Problem
 from fedthorn.leakage.space import RowSpace
@@ -33,22 +34,19 @@ Distance = Callable[[Problem, Tensor, Tensor], Tensor]
 
 def cosine_distance(problem: Problem, rows: Tensor, targets: Tensor) -> Tensor:
     """Return, per member, 1 - cos(its update, the observed one) over all tensors joined."""
+    seen = flattened(problem.update)
     if problem.stack and problem.training == Training(loss=problem.training.loss):
         inner, square = _stack_products(problem, problem.stack, rows[:, 0], targets)
     else:
         guess = torch.cat([part.flatten(1) for part in problem.replay(rows, targets)], dim=1)
-        inner, square = guess @ _joined(problem), guess.square().sum(1)
-    return 1 - inner * (square + TINY).rsqrt() / _joined(problem).norm()
+        inner, square = guess @ seen, guess.square().sum(1)
+    return 1 - inner * (square + TINY).rsqrt() / seen.norm()
 
 
 def squared_distance(problem: Problem, rows: Tensor, targets: Tensor) -> Tensor:
     """Return, per member, the sum over tensors of the mean squared error."""
     pairs = zip(problem.replay(rows, targets), problem.update, strict=True)
     return torch.stack([(ours - seen).square().flatten(1).mean(1) for ours, seen in pairs]).sum(0)
-
-
-def _joined(problem: Problem) -> Tensor:
-    return torch.cat([part.flatten() for part in problem.update])
 
 
 def _stack_products(

@@ -61,6 +61,13 @@ def test_any_single_step_is_read_exactly(outputs, options):
     assert_all_proved(attack(mlp(batch.width, 64, 64, outputs), batch, Training(**options)), batch)
 
 
+def test_a_wide_network_is_read_from_its_leading_directions():
+    batch = Batch(16)
+    model, state = mlp(batch.width, 400, 400, 2), torch.get_rng_state()
+    assert_all_proved(attack(model, batch, Training(sends="weights", lr=0.1)), batch)
+    assert torch.equal(state, torch.get_rng_state())
+
+
 @pytest.mark.parametrize("classes", [2, 3])
 def test_duplicates_are_counted_with_each_of_their_labels(classes):
     batch = Batch(8, classes=classes)
@@ -122,11 +129,11 @@ def test_tables_with_one_kind_of_column(columns):
     assert batch.score(found).attack.rows == 1
 
 
-@pytest.mark.parametrize("declared", [True, False])
+@pytest.mark.parametrize(("declared", "width"), [(True, 64), (False, 64), (False, 300)])
 @pytest.mark.parametrize("noise", [1e-7, 1e-6, 1e-5, 1e-3])
-def test_noise_never_gives_a_false_certificate(noise, declared):
+def test_noise_never_gives_a_false_certificate(noise, declared, width):
     batch = Batch(16)
-    model = mlp(batch.width, 64, 64, 2)
+    model = mlp(batch.width, width, width, 2)
     update = client_update(model, batch.inputs, batch.labels, Training(noise=noise))
     training = Training(noise=noise * declared)
     found = reconstruct(model, update, batch.encoder, 16, training=training, method="exact")

@@ -3,6 +3,8 @@ import torch
 from torch import nn
 
 from fedthorn.leakage import Training, client_update, reconstruct
+from fedthorn.leakage.dense import DenseStack
+from fedthorn.leakage.network import Network
 from tests.leakage.cases import Batch, mlp
 
 
@@ -83,3 +85,12 @@ def test_a_transformer_is_attacked_through_its_attention():
     attention = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
     model[1] = nn.Sequential(nn.Unflatten(1, (4, 16)), attention, nn.Flatten())
     assert batch.score(attack(model, batch, Training(), effort=0.1)).excess > 0.2
+
+
+def test_a_dense_stack_is_found_though_one_tensors_gradient_cancels():
+    batch = Batch(64)
+    model = mlp(batch.width, 64, 64, 2)
+    # Both classes get a chance of one half, so on even labels the last bias has no gradient.
+    model[-1].weight.detach().mul_(1e-4)
+    nn.init.zeros_(model[-1].bias)
+    assert DenseStack.find(Network(model, Training(), batch.width), batch.inputs)

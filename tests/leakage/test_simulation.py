@@ -93,7 +93,9 @@ def test_a_loss_s_error_is_its_derivative(name, outputs):
     torch.testing.assert_close(loss.error(values, targets), expected)
 
 
-def test_each_row_is_clipped_before_averaging():
+@pytest.mark.parametrize("entries_at_a_time", [1, 1500, 10**6])
+def test_each_row_is_clipped_before_averaging(monkeypatch, entries_at_a_time):
+    monkeypatch.setattr("fedthorn.leakage.network.ROW_GRADIENT_ENTRIES", entries_at_a_time)
     model = mlp(BATCH.width, 8, 2)
     clipped = []
     for row, label in zip(BATCH.inputs, BATCH.labels, strict=True):

@@ -13,6 +13,7 @@ from fedthorn.experiments.auditing.subject import Subject
 from fedthorn.experiments.tabular import Trial
 from fedthorn.leakage import Training, client_update
 from fedthorn.leakage.dp_sgd import Plan, check_model
+from fedthorn.leakage.network import flattened
 from fedthorn.runs.audit_settings import AuditSettings
 
 EASY_ROWS = 4
@@ -97,8 +98,7 @@ class Scenario:
         settings = self.settings
         bare = replace(self.training, noise=0, noise_multiplier=0, top_k=None, quantize_bits=None)
         batch, _ = self.rows.split(settings.update_rows, stream(settings.seed, "size"))
-        update = client_update(self.model, batch.inputs, batch.labels, bare).values()
-        return torch.cat([part.flatten() for part in update])
+        return flattened(client_update(self.model, batch.inputs, batch.labels, bare).values())
 
 
 def _training(settings: AuditSettings, plan: Plan | None, classes: int) -> Training:

@@ -6,11 +6,9 @@ from typing import Any
 
 from torch import nn
 
-from fedthorn.catalog import MODELS, Spec
-from fedthorn.catalog.registry import construct
-from fedthorn.core.seeds import derive, stream, torch_seeded
+from fedthorn.core.seeds import derive, stream
 from fedthorn.errors import require
-from fedthorn.experiments.tabular import Rows, majority_rate
+from fedthorn.experiments.tabular import Rows, build_network, majority_rate, named_network
 from fedthorn.federation.federation import pick_device
 from fedthorn.intake import Dataset
 from fedthorn.leakage import CategoricalColumn, TableEncoder
@@ -44,6 +42,11 @@ class Subject:
         require(
             settings.loss != "bce" or model is not None or settings.model != USUAL_MODEL,
             "the bce loss needs a model of your own that ends in a sigmoid: use cross-entropy",
+        )
+        require(
+            named_network(settings.model) is None,
+            f"{settings.model} is a network, tied to its inputs' order: name a function of inputs "
+            "and classes, or pass the network to audit() in Python with its DataFrame",
         )
         order = stream(settings.seed, "split").permutation(rows)
         tested = min(round(TEST_SHARE * rows), MOST_TEST_ROWS)
@@ -82,14 +85,8 @@ class Subject:
         if isinstance(self.own_model, nn.Module):
             return deepcopy(self.own_model).to(self.device).train()
         outputs = self.dataset.classes - (loss == "ordinal")
-        offered = {"inputs": inputs, "shape": (inputs,), "classes": outputs}
-        with torch_seeded(derive(self.settings.seed, "model")):
-            if self.own_model is None:
-                built = MODELS.build(self.settings.model, **offered)
-            else:
-                built = construct(self.own_model, Spec("model(inputs, classes)"), **offered)
-        require(isinstance(built, nn.Module), "the model must be a torch.nn.Module")
-        return built.to(self.device)
+        model, seed = self.own_model or self.settings.model, derive(self.settings.seed, "model")
+        return build_network(model, inputs, outputs, seed).to(self.device)
 
     def stated(self) -> dict[str, Any]:
         """The settings as the audit's folder records them."""

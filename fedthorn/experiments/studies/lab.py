@@ -11,8 +11,7 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from fedthorn.catalog import MODELS
-from fedthorn.core.seeds import derive, stream, torch_seeded
+from fedthorn.core.seeds import derive, stream
 from fedthorn.experiments import tabular
 from fedthorn.experiments.studies.metrics import confusion, rates
 from fedthorn.experiments.tabular import Integers, Rows, Trial
@@ -81,8 +80,8 @@ class Lab:
 
     def network(self) -> nn.Module:
         """The thesis's network, untrained."""
-        with torch_seeded(derive(self.seed, "model")):
-            model = MODELS.build(USUAL_MODEL, shape=(self.rows.encoder.width,), classes=2)
+        seed = derive(self.seed, "model")
+        model = tabular.build_network(USUAL_MODEL, self.rows.encoder.width, classes=2, seed=seed)
         return model.to(pick_device(self.settings.device))
 
     def attack(self, model: nn.Module, round: int = 0) -> dict[str, Trial]:
