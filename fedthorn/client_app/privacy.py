@@ -30,10 +30,6 @@ LEDGER = "fedthorn.dp-sgd"
 """The record in a node's state that lists the DP-SGD steps it has taken in this run."""
 GRADIENT = "gradient"
 """A reply's record of this name is the update itself. The client says so, never the server."""
-UNCOVERED = (
-    "the weights were changed outside DP-SGD, which voids the guarantee: inside dp_sgd, "
-    "step only the optimizer that it gives, and load the server's weights before it"
-)
 
 
 class PrivacyMod:
@@ -120,42 +116,8 @@ def dp_sgd(
         {field: [getattr(each, field) for each in history] for field in Steps._fields}
     )
     generator = secret_generator(privacy.seed, [torch.tensor(history), *model.parameters()])
-    with (
-        private_steps(model, optimizer, dataset, steps, privacy.clip_norm, generator) as tools,
-        _no_other_steps(model, optimizer),
-    ):
+    with private_steps(model, optimizer, dataset, steps, privacy.clip_norm, generator) as tools:
         yield PrivateRound(*tools, epsilon, plan.delta)
-
-
-@contextmanager
-def _no_other_steps(model: nn.Module, optimizer: Optimizer) -> Iterator[None]:
-    """Refuse a step of the bare `optimizer`, and any other change to the weights."""
-    import torch
-
-    def weights() -> torch.Tensor:
-        return torch.cat([weight.detach().flatten() for weight in model.parameters()])
-
-    covered = weights()
-
-    def require_covered(*_: object) -> None:
-        require(torch.allclose(weights(), covered, rtol=0, atol=0, equal_nan=True), UNCOVERED)
-
-    def require_clipped(*_: object) -> None:
-        # Opacus leaves the clipped sum on each weight before it steps the optimizer that it wraps.
-        sums = (getattr(weight, "summed_grad", None) for weight in model.parameters())
-        require(any(each is not None for each in sums), UNCOVERED)
-
-    def cover(*_: object) -> None:
-        nonlocal covered
-        covered = weights()
-
-    with (
-        optimizer.register_step_pre_hook(require_clipped),
-        optimizer.register_step_pre_hook(require_covered),
-        optimizer.register_step_post_hook(cover),
-    ):
-        yield
-    require_covered()
 
 
 def _with_steps(context: Context, steps: Steps) -> list[Steps]:

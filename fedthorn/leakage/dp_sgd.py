@@ -14,17 +14,23 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from fedthorn.errors import FedthornError, require
 from fedthorn.leakage.distortions import add_noise
+from fedthorn.leakage.network import flattened
 
 DELTA_DIGITS = 5
 ORDERS = (1.25, 1.5, 1.75, 2.5, 3.5, 4.5, *range(2, 33), 48, 64, 96, 128, 256, 512)
 """The Rényi orders tried. Every order gives a valid bound; whole ones are quick to compute."""
 SLACK = 0.01
 """The noise is searched for until the budget is used to within this share."""
+UNCOVERED = (
+    "the weights or buffers were changed outside DP-SGD, which voids the guarantee: inside dp_sgd, "
+    "step only the optimizer that it gives, and load the server's weights before it"
+)
 
 
 class Steps(NamedTuple):
@@ -86,10 +92,16 @@ def _noise_multiplier(epsilon: float, delta: float, sample_rate: float, steps: i
 
 
 def check_model(model: nn.Module) -> None:
-    """Refuse a model whose layers mix rows, which would void the guarantee."""
+    """Refuse a model that Opacus cannot train, or whose layers mix rows and void the guarantee."""
+    from opacus import GradSampleModule
     from opacus.validators import ModuleValidator
 
-    if faults := ModuleValidator.validate(model, strict=False):
+    # Opacus looks only at layers with trainable weights, but these mix rows without any.
+    require(
+        not any(isinstance(layer, _BatchNorm) for layer in model.modules()),
+        "DP-SGD cannot train this model: BatchNorm mixes rows, so use LayerNorm or GroupNorm",
+    )
+    if faults := ModuleValidator.validate(model) + GradSampleModule.validate(model):
         raise FedthornError(f"DP-SGD cannot train this model: {' '.join(str(faults[0]).split())}")
 
 
@@ -110,6 +122,8 @@ def private_steps(
     check_model(model.train())
     loader = DPDataLoader(dataset, sample_rate=steps.sample_rate, generator=generator)
     loader.batch_sampler.steps = steps.number
+    # Shown one row, Opacus can shape an empty first batch even where rows are dicts.
+    loader.collate_fn([dataset[0]])
     unused = 0
 
     def batches() -> Iterator[Any]:
@@ -145,8 +159,51 @@ def private_steps(
     hooked = GradSampleModule(model)
     hooked.forbid_grad_accumulation()
     try:
-        with warnings.catch_warnings():
+        with _no_other_steps(model, optimizer), _out_of_place(model), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Full backward hook")
             yield private, batches()
     finally:
         hooked.cleanup()
+
+
+@contextmanager
+def _no_other_steps(model: nn.Module, optimizer: Optimizer) -> Iterator[None]:
+    """Refuse a step of the bare `optimizer`, and any other change to weights or buffers."""
+
+    def weights() -> torch.Tensor:
+        return flattened(each.detach() for each in (*model.parameters(), *model.buffers()))
+
+    covered = weights()
+
+    def require_covered(*_: object) -> None:
+        require(torch.allclose(weights(), covered, rtol=0, atol=0, equal_nan=True), UNCOVERED)
+
+    def require_clipped(*_: object) -> None:
+        # Opacus leaves the clipped sum on each weight before it steps the optimizer that it wraps.
+        sums = (getattr(weight, "summed_grad", None) for weight in model.parameters())
+        require(any(each is not None for each in sums), UNCOVERED)
+
+    def cover(*_: object) -> None:
+        nonlocal covered
+        covered = weights()
+
+    with (
+        optimizer.register_step_pre_hook(require_clipped),
+        optimizer.register_step_pre_hook(require_covered),
+        optimizer.register_step_post_hook(cover),
+    ):
+        yield
+    require_covered()
+
+
+@contextmanager
+def _out_of_place(model: nn.Module) -> Iterator[None]:
+    """Opacus's hooks fail on a layer such as `ReLU(inplace=True)`, so have it copy meanwhile."""
+    layers: list[Any] = [layer for layer in model.modules() if getattr(layer, "inplace", False)]
+    for layer in layers:
+        layer.inplace = False
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.inplace = True

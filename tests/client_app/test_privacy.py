@@ -10,13 +10,14 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedthorn.client_app.app import app
-from fedthorn.client_app.privacy import PrivacyMod, dp_sgd
+from fedthorn.client_app.privacy import LEDGER, PrivacyMod, dp_sgd
 from fedthorn.core.entropy import secret_generator
 from fedthorn.errors import FedthornError
 from fedthorn.federation.federation import Federation
 from fedthorn.federation.run import Run
 from fedthorn.leakage import Training, client_update
 from fedthorn.leakage.dp_sgd import Plan, Steps, private_steps, spent
+from fedthorn.leakage.network import flattened
 from fedthorn.runs.settings import RunSettings
 from tests.flower_grid import LocalGrid
 from tests.strategies.test_server import SMALL, InProcess
@@ -187,11 +188,50 @@ def test_steps_outside_the_account_are_refused(site):
         dp_sgd(model, optimizer, rows, context_of(), **asked) as private,
     ):
         train(model, private.optimizer, [rows.tensors])
+
+
+class Remembers(nn.Module):
+    def __init__(self, trained=False):
+        super().__init__()
+        self.largest = nn.Buffer(torch.zeros(30))
+        self.shift = nn.Parameter(torch.zeros(30)) if trained else 0
+
+    def forward(self, inputs):
+        self.largest.copy_(inputs.amax(0))
+        return inputs + self.shift
+
+
+@pytest.mark.parametrize(
+    ("layer", "fault"),
+    [
+        (nn.BatchNorm1d(30), "BatchNorm"),
+        (nn.BatchNorm1d(30, affine=False, track_running_stats=False), "BatchNorm"),
+        (nn.BatchNorm1d(30).requires_grad_(False), "BatchNorm"),
+        (Remembers(), "buffers were changed outside DP-SGD"),
+        (Remembers(trained=True), "cannot train this model"),
+    ],
+)
+def test_a_layer_that_would_void_the_guarantee_is_refused(site, layer, fault):
+    model, rows = nn.Sequential(layer, site[0]), site[1]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     with (
-        pytest.raises(FedthornError, match="BatchNorm"),
-        dp_sgd(nn.BatchNorm1d(30), optimizer, rows, context_of(), **asked),
+        pytest.raises(FedthornError, match=fault),
+        private_steps(model, optimizer, rows, Steps(1.0, 1.0, 1), 1.0, torch.Generator()) as it,
     ):
-        pass
+        train(model, *it)
+
+
+def test_dict_rows_an_empty_first_batch_and_an_in_place_layer_all_train(site):
+    model, rows = site
+    model[1].inplace, before = True, model[0].weight.clone()
+    named = [{"inputs": inputs, "label": int(label)} for inputs, label in rows]
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    with private_steps(model, optimizer, named, Steps(1.0, 0.02, 1), 1.0, torch.Generator()) as it:
+        (batch,) = it[1]
+        train(model, it[0], [batch.values()])
+    assert len(batch["label"]) == 0
+    assert model[1].inplace
+    assert (model[0].weight - before).std().item() == pytest.approx(0.1, rel=0.1)
 
 
 @pytest.mark.parametrize("stepped", ["the bare one", "another", "another, then the private one"])
@@ -226,3 +266,28 @@ def test_our_own_client_obeys_its_site(tmp_path, sends):
     engine.grid = LocalGrid(client, range(4), node_config={"privacy-top-k": 1e-9})
     Run(federation, engine).play()
     assert sent == [1] * 4
+
+
+@pytest.mark.parametrize("sends", ["weights", "gradient"])
+def test_our_own_client_trains_by_dp_sgd_where_its_site_asks(tmp_path, sends):
+    plain = {"learning-rate": 0.1, "lr-decay": 1, "momentum": 0, "weight-decay": 0}
+    steps = {"rounds": 2, "local-epochs": 2, "batch-size": 4}
+    federation = Federation(RunSettings.of(SMALL, plain, steps, {"sends": sends, "out": tmp_path}))
+    engine, sent = InProcess(federation), []
+
+    def client(message, context):
+        start = flattened(message.content["arrays"].to_torch_state_dict().values())
+        reply = app(message, context)
+        (record,) = reply.content.array_records.values()
+        sent.append(flattened(record.to_torch_state_dict().values()) - start * (sends == "weights"))
+        return reply
+
+    engine.grid = LocalGrid(client, range(4), node_config={"privacy-epsilon": 1.0})
+    Run(federation, engine).play()
+    ledger = engine.grid.contexts[0].state[LEDGER]
+    (taken,) = map(Steps, *(ledger[field] for field in Steps._fields))
+    assert (len(sent), taken.sample_rate, taken.number) == (8, 0.5, 8)
+    assert 0.99 <= spent([taken], 1e-5) <= 1
+    # Each of four steps has noise σ/4, which a weight change sums and a gradient averages.
+    spread = taken.noise_multiplier / 4 * (0.1 * 2 if sends == "weights" else 1 / 2)
+    assert torch.cat(sent).std() == pytest.approx(spread, rel=0.05)
