@@ -56,8 +56,8 @@ class _Terminal(auditing.Watcher):
             f"{percent(finding['exact_rows'])} of records, cells {finding['excess']:+.1%} "
             f"over the control, accuracy {percent(finding['accuracy'])}"
         )
-        if column := finding["leaking_column"]:
-            detail += f"; column {column!r} leaks"
+        if finding["verdict"] == "partly-exposed" and (column := finding["leaking_column"]):
+            detail += f"; column {column!r} {finding['column_excess']:+.1%}"
         _say(f"{finding['title']}: {VERDICTS[finding['verdict']].short.lower()} ({detail})")
 
 

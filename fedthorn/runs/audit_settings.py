@@ -55,7 +55,7 @@ class AuditSettings(Protection, TableOptions):
     effort: float = Field(1.0, gt=0, le=1000)
     """Scales the time that the attacker spends on each update."""
     fail_above: float | None = Field(None, ge=0, le=1)
-    """Fail if whole records recovered, or cells beyond the control, pass this share."""
+    """Fail if whole records, all cells' excess over the control, or a column's pass this share."""
     seed: int = Field(0, ge=0)
     """Fixes the model, the batches, the simulated noise and the attack."""
     device: str = "cpu"

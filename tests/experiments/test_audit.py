@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 from fedthorn.cli import app
 from fedthorn.errors import FedthornError
 from fedthorn.experiments import audit
+from fedthorn.experiments.auditing import verdict
 from fedthorn.leakage import TableEncoder
 from fedthorn.report import draw
 from fedthorn.runs.folder import OutputFolder
@@ -21,6 +22,7 @@ from fedthorn.tasks.tables import load_table
 QUICK = {"trials": 2, "effort": 0.02, "rounds": 20, "batch_size": 8}
 SECRET, SECRET_NUMBER = "zq-planted-7f3", 918273645
 MARKUP, FORMULA = "<script>alert(1)</script>", "=cmd|calc"
+BUILT = nn.Linear(10, 2)
 
 
 def people(rows=400):
@@ -116,7 +118,11 @@ def test_another_way_of_saving_gives_the_same_result(tmp_path):
     assert one["findings"] == other["findings"]
 
 
-def test_noise_that_hides_only_the_first_update_does_not_pass(tmp_path):
+@pytest.mark.parametrize("first", ["attack-failed", "partly-exposed"])
+def test_noise_that_hides_only_the_first_update_does_not_pass(tmp_path, monkeypatch, first):
+    if first == "partly-exposed":
+        monkeypatch.setattr(verdict, "leaking_column", lambda _: verdict.ColumnLeak("job", 0.04))
+
     def faint(inputs, classes):
         """The first layer's gradient goes through the last layer, which starts near zero."""
         model = network(inputs, classes)
@@ -200,6 +206,7 @@ def test_the_bundled_table_needs_no_arguments_and_a_stopped_audit_can_be_drawn(t
         ({"batch_size": 5000}, "above the limit of 2,048"),
         ({"loss": "ordinal"}, "label-order"),
         ({"ignore": "jobs"}, "did you mean 'job'"),
+        ({"model": f"{__name__}:BUILT"}, "tied to its inputs' order"),
         ({"model": nn.Linear(3, 2)}, "does not take rows of 10 inputs"),
     ],
 )

@@ -1,15 +1,29 @@
+import tomllib
+from itertools import pairwise
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
 from flwr.client import NumPyClient
+from flwr.common import ndarrays_to_parameters
+from flwr.server import LegacyContext, ServerConfig
+from flwr.server.strategy import FedAvg
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from fedthorn.experiments.auditing.advice import client_code
-from fedthorn.experiments.auditing.verdict import gate, judge, leaking_column, recommend
+from fedthorn.experiments.auditing.advice import client_code, node_config
+from fedthorn.experiments.auditing.verdict import (
+    ColumnLeak,
+    gate,
+    judge,
+    leaking_column,
+    recommend,
+    severity,
+)
 from fedthorn.leakage import TableEncoder, score
 from fedthorn.runs.audit_settings import AuditSettings
+from fedthorn.runs.privacy_settings import SitePrivacy
 from tests.flower_grid import LocalGrid
 
 
@@ -63,9 +77,10 @@ def test_one_leaking_column_is_not_averaged_away(leaks):
         scores.append(score(found, truth, encoder, table[1000:], seed=start))
     assert np.mean([each.excess for each in scores]) < 0
     column = leaking_column(scores)
-    assert column == ("illness" if leaks else None)
-    verdict = judge(trials([each.excess for each in scores]), column=column)["verdict"]
-    assert verdict == ("partly-exposed" if leaks else "attack-failed")
+    assert (column and column.name) == ("illness" if leaks else None)
+    found = judge(trials([each.excess for each in scores]), column=column)
+    assert found["verdict"] == ("partly-exposed" if leaks else "attack-failed")
+    assert bool(gate(found, 0.02)) == leaks
 
 
 def test_the_interval_is_students():
@@ -78,6 +93,24 @@ def test_the_gate_watches_records_and_excess():
     assert gate(judge(trials([0.04, 0.04], rows=0.04)), 0.05) is None
     assert "whole records" in gate(judge(trials([0.0, 0.0], rows=0.06)), 0.05)
     assert "cells" in gate(judge(trials([0.06, 0.06])), 0.05)
+
+
+@pytest.mark.parametrize("mean_excess", [-0.02, 0.04])
+def test_the_gate_watches_one_column_whatever_the_mean(mean_excess):
+    found = judge(trials([mean_excess] * 2), column=ColumnLeak("illness", 0.4))
+    assert "column 'illness' beyond the control: 40.0%" in gate(found, 0.05)
+    assert gate(found, 0.5) is None
+
+
+def test_the_larger_leak_is_the_more_severe():
+    rising = [
+        judge(trials([0.0, 0.0])),
+        judge(trials([0.04, 0.04])),
+        judge(trials([0.0, 0.0]), column=ColumnLeak("illness", 0.2)),
+        judge(trials([0.3, 0.3])),
+        judge(trials([0.1, 0.1], rows=0.2)),
+    ]
+    assert all(severity(a) < severity(b) for a, b in pairwise(rising))
 
 
 def test_only_a_setting_that_held_is_recommended():
@@ -123,7 +156,7 @@ def test_the_code_to_paste_runs(changes, batches):
         return NumPyClient().to_client()
 
     names["client_fn"] = client_fn
-    exec(client_code(settings, AuditSettings(), 3), names)
+    exec(client_code(settings, AuditSettings(), 3, 300), names)
     used = names["optimizer"]
     assert type(used).__name__.lower() == settings.optimizer
     assert used.defaults["lr"] == settings.rate
@@ -131,3 +164,41 @@ def test_the_code_to_paste_runs(changes, batches):
     assert len(seen) == batches
     assert settings.epsilon or set(seen) == {settings.batch_size}
     assert not torch.equal(before, model.weight)
+
+
+@pytest.mark.parametrize(
+    ("changes", "site"),
+    [
+        ({"epsilon": 1, "delta": 1e-6}, {"epsilon": 1, "delta": 1e-6}),
+        ({"noise": 5e-5, "top-k": 0.1}, {"noise": 5e-5, "top_k": 0.1, "max_norm": 0.062}),
+        ({"batch-size": 256, "clip-norm": 2}, None),
+        ({"summed-clients": 8, "noise": 0.1}, None),
+    ],
+)
+def test_a_site_reads_the_node_config_to_paste(changes, site):
+    text = node_config(AuditSettings.of(changes), update_norm=0.0617)
+    assert (text and SitePrivacy.at(tomllib.loads(text), {})) == (site and SitePrivacy(**site))
+
+
+def test_the_secure_sum_to_paste_averages_large_sites():
+    rows, clients = 40_000, 4
+
+    class Site(NumPyClient):
+        def __init__(self, context):
+            self.change = context.node_config["partition-id"] / 10
+
+        def fit(self, parameters, config):
+            return [parameters[0] + self.change], rows, {}
+
+    settings = AuditSettings(summed_clients=clients)
+    code = client_code(settings, AuditSettings(), 2, rows).partition("import torch")[0]
+    names = {"client_fn": lambda context: Site(context).to_client()}
+    exec(code, names)
+    start = ndarrays_to_parameters([np.ones(3)])
+    strategy = FedAvg(fraction_evaluate=0, min_available_clients=clients, initial_parameters=start)
+    strategy.min_fit_clients = clients
+    grid = LocalGrid(names["app"], range(10, 10 + clients))
+    context = LegacyContext(LocalGrid(None, [1]).contexts[1], ServerConfig(1), strategy)
+    names["workflow"](grid, context)
+    (mean,) = context.state.array_records["parameters"].to_numpy_ndarrays()
+    assert mean == pytest.approx(1.15, abs=1e-4)

@@ -1,6 +1,7 @@
-"""A setting as code to paste into a Flower client."""
+"""A setting as code to paste into a Flower client, or as a site's node config."""
 
 from fedthorn.runs.audit_settings import AuditSettings
+from fedthorn.runs.privacy_settings import NODE_PREFIX, Protection
 
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam"}
 
@@ -45,9 +46,13 @@ from flwr.clientapp import ClientApp
 from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
 from fedthorn.client_app.privacy import PrivacyMod
 
+# Flower's secure aggregation needs its older API, in which client_fn returns a client.
 app = ClientApp(client_fn, mods=[secaggplus_mod, PrivacyMod({options})])
-# On the server, which must sample at least {clients} clients in every round:
-secure = SecAggPlusWorkflow(num_shares={shares}, reconstruction_threshold={clients})
+# On the server, which must sample at least {clients} clients in every round. Set max_weight to the
+# most rows at any site, or Flower clips that site's weights.
+secure = SecAggPlusWorkflow(
+    num_shares={shares}, reconstruction_threshold={clients}, max_weight={rows}
+)
 workflow = DefaultWorkflow(fit_workflow=secure)"""
 
 ENCODER = """\
@@ -64,7 +69,7 @@ def loss_function(outputs, labels, loss=LOSSES[{loss!r}]):
     return loss.per_row(outputs, targets[labels]).mean()"""
 
 
-def client_code(settings: AuditSettings, stated: AuditSettings, classes: int) -> str:
+def client_code(settings: AuditSettings, stated: AuditSettings, classes: int, rows: int) -> str:
     """Code that trains as `settings` says, for a client that now trains as `stated` says."""
     parts = []
     if settings.encoding != stated.encoding:
@@ -75,10 +80,20 @@ def client_code(settings: AuditSettings, stated: AuditSettings, classes: int) ->
     if (clients := settings.summed_clients) > 1:
         # Flower wants an odd number of shares, above the number that rebuild a secret.
         shares = clients + 1 + clients % 2
-        parts.append(SECURE_SUM.format(options=options, clients=clients, shares=shares))
+        parts.append(SECURE_SUM.format(options=options, clients=clients, shares=shares, rows=rows))
     elif options:
         parts.append(MOD.format(options=options))
     return "\n\n".join([*parts, _training(settings)])
+
+
+def node_config(settings: AuditSettings, update_norm: float) -> str | None:
+    """The protection in `settings` as TOML, if it has any that fedthorn's own client can apply."""
+    keys = settings.model_dump(include=set(Protection.model_fields), exclude_defaults=True)
+    if settings.summed_clients > 1 or not keys.keys() - {"delta", "clip-norm"}:
+        return None
+    if settings.noise:
+        keys["max-norm"] = float(f"{update_norm:.2g}")
+    return "\n".join(f"{NODE_PREFIX}{name} = {value}" for name, value in keys.items())
 
 
 def _training(settings: AuditSettings) -> str:

@@ -5,7 +5,7 @@ from typing import Any
 
 from fedthorn.errors import FedthornError
 from fedthorn.experiments.auditing import Watcher, evidence, verdict
-from fedthorn.experiments.auditing.advice import client_code
+from fedthorn.experiments.auditing.advice import client_code, node_config
 from fedthorn.experiments.auditing.mitigations import Mitigation, mitigations
 from fedthorn.experiments.auditing.scenario import Scenario
 from fedthorn.experiments.auditing.subject import Subject
@@ -27,6 +27,7 @@ HEADLINE_FIGURES = (
 )
 OPTIONAL_FIGURES = (
     "leaking_column",
+    "column_excess",
     "trained_rounds",
     "update_rows",
     "update_norm",
@@ -75,9 +76,11 @@ class _Audit:
             found |= {"verdict": verdict.INCONCLUSIVE, "reason": NO_GRIP}
         accuracy = scenario.finish_training()
         # Updates can grow as the model learns, until they stand out of the noise that hid them.
-        if found["verdict"] == verdict.ATTACK_FAILED and accuracy is not None:
+        # A mitigation that leaks at all is ruled out, but the gate needs the stated one's worst.
+        partly = mitigation is STATED and found["verdict"] == verdict.PARTLY_EXPOSED
+        if (found["verdict"] == verdict.ATTACK_FAILED or partly) and accuracy is not None:
             late_trials, late = self._attack(mitigation, scenario, done=len(trials))
-            if late["verdict"] in verdict.LEAKED:
+            if verdict.severity(late) > verdict.severity(found):
                 trials, found = late_trials, late
         found |= {"update_rows": scenario.settings.update_rows, "update_norm": scenario.update_norm}
         found |= {"accuracy": accuracy}
@@ -116,12 +119,12 @@ class _Audit:
 
     def conclude(self) -> None:
         if best := verdict.recommend(self.findings, self.subject.majority):
-            settings = self._changed(best["changes"])
-            code = client_code(settings, self.settings, self.subject.dataset.classes)
+            settings, dataset = self._changed(best["changes"]), self.subject.dataset
             self.summary["recommended"] = {
                 "name": best["name"],
                 "changes": best["changes"],
-                "code": code,
+                "code": client_code(settings, self.settings, dataset.classes, len(dataset.labels)),
+                "node_config": node_config(settings, best["update_norm"]),
             }
         if self.settings.fail_above is not None:
             self.summary["failure"] = verdict.gate(self.findings[0], self.settings.fail_above)
