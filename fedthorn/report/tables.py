@@ -1,5 +1,6 @@
 """Tables of figures, as a heat map in a page and as CSV, Markdown, LaTeX and plain text."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,10 @@ LATEX = {
     "±": r"$\pm$",
     MISSING: "--",
 }
+MOST_LATEX_COLUMNS = 7
+"""Beside the names. More would be too small to read, so they go on in another table."""
+MINUS = re.compile(r"^-(?=\d)")
+BEFORE_OPTION = re.compile(r"(?=\()|(?<=,) ")
 CSV_PARTS = {"text": "", "spread": " ±", "note": " note"}
 MARKDOWN_SPECIALS = re.compile(r"[\\`*_\[\]<>|&~$]")
 
@@ -74,18 +79,17 @@ class Table:
         return "\n".join([f"**{title}**", "", *lines, "", note, ""])
 
     def latex(self) -> str:
-        """A `table` environment, which needs the booktabs package."""
-        header, *rows = (" & ".join(line) + r" \\" for line in _aligned(self._lines(_for_latex)))
-        lines = [
-            r"\begin{table}",
-            r"\centering",
-            rf"\caption{{{_for_latex(f'{self.title}. {self.note}')}}}",
-            rf"\begin{{tabular}}{{l{'r' * (len(self.header) - 1)}}}",
-            *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
-            r"\end{tabular}",
-            r"\end{table}",
-        ]
-        return "\n".join(lines) + "\n"
+        """`table` environments that fit the line, and need the packages booktabs and graphicx."""
+        header, *rows = self._lines(_for_latex)
+        lines = _aligned([[_stacked(name) for name in header], *rows])
+        parts = math.ceil((len(header) - 1) / MOST_LATEX_COLUMNS)
+        width = math.ceil((len(header) - 1) / parts)
+        caption = rf"\caption{{{_for_latex(f'{self.title}. {self.note}')}}}\label{{{self.name}}}"
+        tables = []
+        for first in range(1, len(header), width):
+            tables.append(_float(caption, [[row[0], *row[first : first + width]] for row in lines]))
+            caption = rf"\caption{{{_for_latex(self.title)} (continued).}}"
+        return "\n".join(tables)
 
     def text(self) -> str:
         return "".join("  ".join(line) + "\n" for line in _aligned(self._lines(str)))
@@ -111,4 +115,23 @@ def _for_markdown(text: str) -> str:
 
 
 def _for_latex(text: str) -> str:
-    return text.translate(str.maketrans(LATEX))
+    return MINUS.sub("$-$", text.translate(str.maketrans(LATEX)))
+
+
+def _stacked(name: str) -> str:
+    """A column's name with each of its options on a line of its own."""
+    lines = BEFORE_OPTION.split(name)
+    return r"\shortstack[r]{" + r"\\".join(lines) + "}" if len(lines) > 1 else name
+
+
+def _float(caption: str, lines: Sequence[Sequence[str]]) -> str:
+    header, *rows = (" & ".join(line) + r" \\" for line in lines)
+    text = [
+        *(r"\begin{table}", r"\centering", caption),
+        r"\resizebox{\ifdim\width>\linewidth\linewidth\else\width\fi}{!}{%",
+        rf"\begin{{tabular}}{{l{'r' * (len(lines[0]) - 1)}}}",
+        *(r"\toprule", header, r"\midrule", *rows, r"\bottomrule"),
+        r"\end{tabular}}",
+        r"\end{table}",
+    ]
+    return "\n".join(text) + "\n"

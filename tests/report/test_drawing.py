@@ -31,8 +31,19 @@ def test_tables_escape_names_in_every_format():
     assert r"=my\_rule\<i\> | -1.5 ± 0.2 |" in TABLE.markdown()
     assert r"50\% \& more" in TABLE.latex()
     assert r"\textbackslash{}input\{x\}" in TABLE.latex()
-    assert r"-1.5 $\pm$ 0.2 \\" in TABLE.latex()
+    assert r"$-$1.5 $\pm$ 0.2 \\" in TABLE.latex()
     assert "=my_rule&lt;i&gt;" in TABLE.html()
+
+
+def test_a_wide_latex_table_goes_on_in_others_that_repeat_the_names():
+    header = ["Defence", *(f"lie(z={z}, noise=1)" for z in range(16))]
+    row = [Entry("median"), *(Entry(f"{z}.5") for z in range(16))]
+    text = Table("loss", "Loss", "", header, [row]).latex()
+    rows = [line.strip("\\").split("&") for line in text.splitlines() if line.startswith("median")]
+    assert [len(cells) - 1 for cells in rows] == [6, 6, 4]
+    assert [float(cell) for cells in rows for cell in cells[1:]] == [z + 0.5 for z in range(16)]
+    assert (text.count(r"\label{loss}"), text.count("Loss (continued)")) == (1, 2)
+    assert r"\shortstack[r]{lie\\(z=0,\\noise=1)}" in text
 
 
 @given(st.lists(st.floats(-1e6, 1e6), min_size=1, max_size=5))
