@@ -127,7 +127,8 @@ class Aggregator(Stateful):
 
 def _decisions(updates: Updates, verdict: Verdict) -> list[Decision]:
     unknown = [None] * len(updates)
-    weights = unknown if verdict.weights is None else verdict.weights.tolist()
+    shares = verdict.weights
+    weights = shares.tolist() if shares is not None and shares.isfinite().all() else unknown
     flags = verdict.flagged or unknown
     reasons = verdict.reasons or [""] * len(updates)
     return [

@@ -26,10 +26,13 @@ class Verdict:
 
     @classmethod
     def weighted(
-        cls, updates: Updates, weights: Tensor, reasons: Sequence[str] | None = None
+        cls,
+        updates: Updates,
+        weights: Tensor | Sequence[float],
+        reasons: Sequence[str] | None = None,
     ) -> Self:
         """The weighted mean of the updates, or no step if every weight is zero."""
-        weights = weights.double()
+        weights = torch.as_tensor(weights, dtype=torch.float64, device="cpu")
         total = weights.sum()
         shares = weights / total if total > 0 else torch.zeros_like(weights)
         return cls(updates.combine(shares), shares, reasons)
@@ -88,6 +91,11 @@ class Defense(Step, ABC):
         require_shape(verdict.aggregate, f"the aggregate of {method}", (updates.layout.size,))
         if verdict.weights is not None:
             require_shape(verdict.weights, f"the weights of {method}", (len(updates),))
+            require(
+                verdict.weights.is_floating_point(),
+                f"the weights of {method} must be shares, not {verdict.weights.dtype}: "
+                "for the mean of a mask, return Verdict.weighted(updates, mask)",
+            )
         if (reasons := verdict.reasons) is not None:
             require(
                 len(reasons) == len(updates) and all(isinstance(each, str) for each in reasons),

@@ -61,7 +61,7 @@ class Chain(Defense):
 
 def _unmixed(verdict: Verdict, makeup: Tensor) -> Verdict:
     """Carry a verdict on mixtures back to their senders, who are flagged if all of theirs are."""
-    weights = None if verdict.weights is None else verdict.weights @ makeup
+    weights = None if verdict.weights is None else verdict.weights.to(makeup) @ makeup
     if verdict.reasons is None:
         return Verdict(verdict.aggregate, weights)
     reasons = []

@@ -16,6 +16,7 @@ _SPEC = re.compile(r"\s*([\w.:-]+)\s*(?:\(([^()]*)\))?\s*")
 _PLUS_OUTSIDE_BRACKETS = re.compile(r"\+(?![^()]*\))")
 UNANNOTATED = Annotated[int | float | bool | str, Field(union_mode="left_to_right")]
 """An option whose parameter has no type is the first of these that its text can be."""
+OWN_CODE = "name your own code as module:name, as in rules:Clever for ./rules.py"
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,9 @@ class Spec:
     def parse(cls, text: str) -> Self:
         match = _SPEC.fullmatch(text)
         if not match:
-            raise FedthornError(f"cannot read {text!r}: write name or name(option=value, ...)")
+            raise FedthornError(
+                f"cannot read {text!r}: write name or name(option=value, ...), and {OWN_CODE}"
+            )
         options = {}
         for option in filter(str.strip, (match[2] or "").split(",")):
             key, equals, value = option.partition("=")
@@ -55,7 +58,8 @@ class Registry:
     def check(self, name: str) -> None:
         """Refuse an unknown name without importing anything."""
         if ":" not in name and name not in self.entries:
-            raise FedthornError(f"unknown {self.kind} {name!r}; {suggest(name, self.entries)}")
+            advice = OWN_CODE if "." in name else suggest(name, self.entries)
+            raise FedthornError(f"unknown {self.kind} {name!r}; {advice}")
 
     def load(self, name: str) -> Any:
         """Import what `name` stands for."""
@@ -63,7 +67,8 @@ class Registry:
         try:
             return pkgutil.resolve_name(path)
         except (ImportError, AttributeError, ValueError) as error:
-            raise FedthornError(f"cannot load the {self.kind} {path!r}: {error}") from error
+            cause = OWN_CODE if ".py:" in path else error
+            raise FedthornError(f"cannot load the {self.kind} {path!r}: {cause}") from error
 
     def build(self, spec: Spec | str, /, **offered: Any) -> Any:
         """Call what `spec` names with its options, and with those of `offered` that it takes."""
