@@ -2,14 +2,16 @@
 
 import hashlib
 import time
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 from torch import Tensor
 
 from fedthorn.aggregation import Updates
 from fedthorn.attacks.adversary import Adversary
+from fedthorn.attacks.base import Attack
 from fedthorn.attacks.coordinator import Coordinator
+from fedthorn.catalog import ATTACKS, Spec
 from fedthorn.errors import require
 from fedthorn.runs import checkpoint
 
@@ -33,6 +35,31 @@ class Plot:
     attack: str
     members: int
     seed: int
+
+
+def pack_deposit(plot: Plot, updates: Updates) -> bytes:
+    """A deposit as it crosses the network: tensors and JSON, so that reading it runs no code."""
+    parts = {
+        "values": updates.values,
+        "model": dict(updates.model),
+        "clients": updates.clients,
+        "counts": updates.counts,
+        "buffers": dict(updates.buffers),
+    }
+    return checkpoint.to_bytes([asdict(plot), parts])
+
+
+def unpack_deposit(data: bytes) -> tuple[Plot, Updates]:
+    fields, parts = checkpoint.from_bytes(data)
+    plot = Plot(**fields)
+    for spec in Spec.parse_all(plot.attack):
+        # What a name stands for is called with its options, so it must not be just any function.
+        named = ATTACKS.load(spec.name)
+        require(
+            spec.name in ATTACKS.entries or (isinstance(named, type) and issubclass(named, Attack)),
+            f"{spec.name} is not a subclass of fedthorn.attacks.Attack, as a deployed one must be",
+        )
+    return plot, Updates(**parts, round=plot.round)
 
 
 class Rendezvous:

@@ -1,25 +1,22 @@
 """A real node that its own config makes a colluder."""
 
 import json
-import pickle
-import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 import httpx
-from flwr.app import Context, Message, MetricRecord, RecordDict
+from flwr.app import Context, Message, RecordDict
 
 from fedthorn.attacks import Adversary
-from fedthorn.attacks.rendezvous import Plot
+from fedthorn.attacks.rendezvous import Plot, pack_deposit
 from fedthorn.core.seeds import derive
 from fedthorn.errors import require
 from fedthorn.federation.orders import Order
+from fedthorn.runs import checkpoint
 from fedthorn.strategies import records
 
 KEYS = ("adversary", "adversary-token", "attack", "colluder", "colluders")
-COUNT = "num-examples"
-POLL_SECONDS = 0.25
 CALL_SECONDS = 120.0
 CONNECT_RETRIES = 6
 """About 15 seconds' worth, for an adversary that is restarting."""
@@ -60,28 +57,18 @@ class Colluder:
 
     def forge(self, message: Message, trained: RecordDict) -> Message:
         """Trade what the node trained for what the adversary wants it to send."""
-        (sent,) = message.content.array_records.values()
-        model = records.to_model(sent)
+        model = records.sent_model(message)
         arrays = {self.member: records.read_arrays(trained, model)}
-        counts = {self.member: records.read_count(trained, COUNT)}
-        update = records.gather(arrays, counts, model, self.plot.round)
-        self._call("deposit", update)
-        while not (forged := self._call("fetch", self.member)):
-            time.sleep(POLL_SECONDS)
-        content = {
-            "arrays": records.to_record(forged[0]),
-            "metrics": MetricRecord({COUNT: forged[1]}),
-        }
-        return Message(RecordDict(content), reply_to=message)  # type: ignore[arg-type]
+        counts = {self.member: records.read_count(trained, records.COUNT_KEY)}
+        deposit = pack_deposit(self.plot, records.gather(arrays, counts, model, self.plot.round))
+        forged, count = checkpoint.from_bytes(self._post(deposit))
+        return records.to_reply(message, forged, count)
 
-    def _call(self, method: str, argument: Any) -> Any:
-        """Call a `Rendezvous` method through `fedthorn.deployment.adversary`."""
+    def _post(self, deposit: bytes) -> bytes:
+        """The answer of `fedthorn.deployment.adversary`, once the other colluders have come."""
         transport = httpx.HTTPTransport(retries=CONNECT_RETRIES)
         with httpx.Client(transport=transport, timeout=CALL_SECONDS) as client:
-            response = client.post(
-                f"http://{self.address}/{method}",
-                content=pickle.dumps((self.plot, argument)),
-                headers={"Authorization": self.token},
-            )
+            headers = {"Authorization": self.token}
+            response = client.post(f"http://{self.address}", content=deposit, headers=headers)
         require(response.is_success, f"the adversary answered {response.status_code}: see its log")
-        return pickle.loads(response.content)
+        return response.content

@@ -5,8 +5,8 @@ hang for good when two of them connect at once.
 """
 
 import hmac
-import pickle
 import sys
+import time
 import traceback
 from functools import partial
 from http import HTTPStatus
@@ -17,15 +17,17 @@ from typing import Any
 import ray
 
 from fedthorn.attacks.actor import AdversaryActor
-from fedthorn.attacks.rendezvous import Rendezvous
+from fedthorn.attacks.rendezvous import Rendezvous, unpack_deposit
 from fedthorn.deployment.layout import STATE, Address
+from fedthorn.runs import checkpoint
 
 OBJECT_STORE_BYTES = 2**29
 ALWAYS = -1
+POLL_SECONDS = 0.1
 
 
 class Door(BaseHTTPRequestHandler):
-    """`POST /deposit` and `POST /fetch`. As in Ray itself, arguments and answers are pickled."""
+    """Takes a colluder's deposit, and answers with the arrays and sample count to send."""
 
     def __init__(self, actor: AdversaryActor, token: bytes, *connection: Any) -> None:
         self.actor = actor
@@ -33,20 +35,26 @@ class Door(BaseHTTPRequestHandler):
         super().__init__(*connection)
 
     def do_POST(self) -> None:
-        # Before anything is read, since unpickling can run code.
         if not hmac.compare_digest(self.headers.get("Authorization", "").encode(), self.token):
             self.send_error(HTTPStatus.FORBIDDEN)
             return
         try:
-            arguments = pickle.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            answer = self.actor.call(self.path.removeprefix("/"), *arguments)
+            answer = self._trade(self.rfile.read(int(self.headers["Content-Length"])))
         except Exception:
             traceback.print_exc()
             self.send_error(HTTPStatus.INTERNAL_SERVER_ERROR)
             return
         self.send_response_only(HTTPStatus.OK)
         self.end_headers()
-        self.wfile.write(pickle.dumps(answer))
+        self.wfile.write(answer)
+
+    def _trade(self, deposit: bytes) -> bytes:
+        plot, updates = unpack_deposit(deposit)
+        (member,) = updates.clients
+        self.actor.call("deposit", plot, updates)
+        while not (forged := self.actor.call("fetch", plot, member)):
+            time.sleep(POLL_SECONDS)
+        return checkpoint.to_bytes(forged)
 
 
 def serve(listen: Address, token: Path) -> None:

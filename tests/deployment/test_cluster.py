@@ -191,7 +191,7 @@ def test_a_stranger_is_refused(cluster, port, tmp_path, file, content, refusal):
 
 def test_the_adversary_refuses_a_wrong_token(cluster):
     config = tomllib.loads((cluster.home("colluder-0") / "state/node.toml").read_text())
-    url = f"http://{config['adversary']}/fetch"
+    url = f"http://{config['adversary']}"
     assert httpx.post(url, headers={"Authorization": "wrong"}, trust_env=False).status_code == 403
 
 

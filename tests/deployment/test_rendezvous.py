@@ -1,10 +1,11 @@
+import pickle
 from dataclasses import replace
 
 import pytest
 import torch
 
 from fedthorn.aggregation import Updates
-from fedthorn.attacks.rendezvous import Plot, Rendezvous
+from fedthorn.attacks.rendezvous import Plot, Rendezvous, pack_deposit, unpack_deposit
 from fedthorn.errors import FedthornError
 
 PLOT = Plot("run", attempt=1, round=1, round_size=5, attack="ipm(epsilon=2)", members=2, seed=0)
@@ -49,3 +50,24 @@ def test_a_restart_or_a_replayed_round_continues_the_random_stream(tmp_path):
 def test_a_deposit_lost_in_a_restart_is_an_error_not_a_wait(tmp_path):
     with pytest.raises(FedthornError, match="restarted"):
         Rendezvous(tmp_path).fetch(PLOT, 0)
+
+
+def test_a_deposit_arrives_whole_and_with_its_layers_in_order():
+    model = {"z": torch.ones(2, dtype=torch.float64), "a": torch.ones(1), "steps": torch.tensor(3)}
+    parts = {"clients": [1], "counts": [7], "buffers": {"steps": torch.tensor([5])}}
+    sent = replace(PLOT, round=4, seed=2**100, attack="lie+fedthorn.attacks.ipm:IPM")
+    plot, got = unpack_deposit(pack_deposit(sent, Updates(torch.ones(1, 3), model, **parts)))
+    assert plot == sent
+    assert list(got.model) == ["z", "a", "steps"]
+    torch.testing.assert_close(got.model, model)
+    torch.testing.assert_close(got.buffers, parts["buffers"])
+    assert got.values.tolist() == [[1, 1, 1]]
+    assert (got.clients, got.counts.item(), got.round) == ((1,), 7, 4)
+
+
+def test_a_deposit_cannot_run_code():
+    with pytest.raises(FedthornError):
+        unpack_deposit(pickle.dumps(PLOT))
+    named = pack_deposit(replace(PLOT, attack="os:getcwd"), Updates(torch.ones(1, 2)))
+    with pytest.raises(FedthornError, match="not a subclass"):
+        unpack_deposit(named)
