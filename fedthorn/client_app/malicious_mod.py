@@ -1,9 +1,7 @@
 """A mod that turns some clients of a user's own ClientApp malicious."""
 
-import tempfile
 from collections.abc import Callable, Collection
 from numbers import Integral
-from pathlib import Path
 
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable, Mod
@@ -129,19 +127,13 @@ def _round(message: Message, context: Context) -> int:
 
 def _recall(adversary: Adversary, attack: str, context: Context) -> None:
     if isinstance(saved := _state(context).get(attack), bytes):
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, checkpoint.FILE_NAME)
-            path.write_bytes(saved)
-            adversary.load_state_dict(checkpoint.load(path))
+        adversary.load_state_dict(checkpoint.from_bytes(saved))
 
 
 def _remember(adversary: Adversary, attack: str, context: Context) -> None:
     """A deployed client is a new process for each message, and only `context.state` lasts."""
     if adversary.coalitions[0].attack.remembers:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, checkpoint.FILE_NAME)
-            checkpoint.save(path, adversary.state_dict())
-            _state(context)[attack] = path.read_bytes()
+        _state(context)[attack] = checkpoint.to_bytes(adversary.state_dict())
 
 
 def _state(context: Context) -> ConfigRecord:
