@@ -12,7 +12,7 @@ from fedthorn.cli.flags import flags_of
 from fedthorn.cli.output import percent, show
 from fedthorn.cli.run import result
 from fedthorn.deployment import layout
-from fedthorn.deployment.layout import Address
+from fedthorn.deployment.layout import LOOPBACK, USUAL_PORT, Address
 from fedthorn.errors import require
 from fedthorn.runs.folder import Row
 from fedthorn.runs.offline import SWITCHES
@@ -41,8 +41,8 @@ def stay_offline() -> None:
 @app.command()
 def init(
     folder: Folder = USUAL_FOLDER,
-    host: Annotated[str, typer.Option(help="The server's name, as sites dial it.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(help="The one port that the server opens.")] = 8443,
+    host: Annotated[str, typer.Option(help="The server's name, as sites dial it.")] = LOOPBACK,
+    port: Annotated[int, typer.Option(help="The one port that the server opens.")] = USUAL_PORT,
     sites: Annotated[int, typer.Option(help="Honest nodes, a machine each.")] = 3,
     colluders: Annotated[int, typer.Option(help="Malicious nodes, to test a defence.")] = 0,
 ) -> None:

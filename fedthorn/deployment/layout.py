@@ -26,6 +26,7 @@ SITE, COLLUDER = "site", "colluder"
 """What nodes' names start with."""
 
 LOOPBACK, EVERYWHERE = "127.0.0.1", "0.0.0.0"
+USUAL_PORT = 8443
 
 
 class Address(NamedTuple):

@@ -3,9 +3,7 @@
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from datetime import datetime
 from pathlib import Path
-from secrets import token_hex
 from typing import Any
 
 from fedthorn.deployment import control, layout
@@ -13,8 +11,8 @@ from fedthorn.deployment.bundles import DEFAULT_ATTACK
 from fedthorn.deployment.control import Control, Node
 from fedthorn.errors import FedthornError, require
 from fedthorn.runs import ticket
-from fedthorn.runs.folder import OutputFolder, Row
-from fedthorn.runs.options import AUTO
+from fedthorn.runs.folder import OutputFolder, Row, default_path
+from fedthorn.runs.options import AUTO, public_name
 from fedthorn.runs.settings import NO_ATTACK, choose_settings
 from fedthorn.runs.ticket import Ticket
 
@@ -41,7 +39,7 @@ class Server:
         self, given: Mapping[str, Any], names: Collection[str] = (), private_seed: int | None = None
     ) -> Ticket:
         """Check the settings, and fill in the run's folder, its nodes and who is to be scored."""
-        given = {k.lower().replace("_", "-"): v for k, v in given.items() if v not in (None, AUTO)}
+        given = {public_name(k): v for k, v in given.items() if v not in (None, AUTO)}
         invited: Sequence[str] = ()
         if given.get("resume"):
             require(
@@ -49,8 +47,7 @@ class Server:
                 "a resumed run keeps its nodes and its private seed: leave both out",
             )
         else:
-            name = f"{datetime.now():%Y%m%d-%H%M%S}-run-{token_hex(2)}"
-            given.setdefault("out", self.home / layout.RUNS / name)
+            given.setdefault("out", self.home / layout.RUNS / default_path("run").name)
             invited = _invite(self.nodes(), names, given.get("attack"))
             given = _with_roles(given, invited)
         checked = choose_settings(given).model_dump()

@@ -4,13 +4,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedthorn.deployment.layout import COLLUDER, COMPOSE_FILE, LOOPBACK, SITE
+from fedthorn.deployment.layout import COLLUDER, COMPOSE_FILE, LOOPBACK, SITE, USUAL_PORT
 from fedthorn.deployment.rendering import render
 from fedthorn.errors import require
 
 SERVER, ADVERSARY = "server", "adversary"
 GPU_FILE = "docker-compose.gpu.yml"
-USUAL_PORT = 8443
 MOST_NODES = 1000
 HOST_NAME = re.compile(r"(?!-)[a-z0-9-]{1,63}(\.(?!-)[a-z0-9-]{1,63})*")
 

@@ -6,8 +6,6 @@ from typing import Any
 from fedthorn.runs.folder import OutputFolder, Row
 from fedthorn.runs.settings import choose_settings
 
-FINISHED = ("completed", "collapsed")
-
 
 def run(
     settings: Mapping[str, Any] | None = None,
@@ -18,7 +16,7 @@ def run(
     from fedthorn.report import draw
 
     chosen = choose_settings({**(settings or {}), **more})
-    if chosen.resume and chosen.out and OutputFolder(chosen.out).summary["status"] in FINISHED:
+    if chosen.resume and chosen.out and OutputFolder(chosen.out).finished:
         folder = OutputFolder(chosen.out.absolute())
     elif chosen.engine == "flower":
         from fedthorn.experiments.flower import run_on_flower
