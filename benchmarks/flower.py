@@ -91,8 +91,9 @@ def main(arguments: Sequence[str] = ()) -> None:
     rounds = int(arguments[0]) if arguments else ROUNDS
     attacked = ("--engine", "flower", "--defense", "fedrola-pcsi", "--attack", "min-max")
     with tempfile.TemporaryDirectory() as name:
-        stock, stock_round = stock_run(rounds, Path(name))
+        # First, or the load that Ray leaves behind would make it choose sleeping threads.
         local, _ = our_run(rounds, Path(name, "local"), "--defense", "fedavg")
+        stock, stock_round = stock_run(rounds, Path(name))
         flower, flower_round = our_run(rounds, Path(name, "flower"), *attacked)
     print(f"{rounds} rounds as a stock Flower app: {stock}")
     print(f"on the local engine: {local}, {stock.seconds / local.seconds:.1f}x", end=" ")

@@ -27,6 +27,8 @@ RAY_SETTINGS = {
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
     # A small model travels with its message, which spares two trips through the object store.
     "RAY_max_direct_call_object_size": str(4 * 2**20),
+    # By default Ray's workers give way to every other program, and starve on a busy machine.
+    "RAY_worker_niceness": "0",
     # These feed only Ray's dashboard.
     "RAY_task_events_report_interval_ms": "0",
     "RAY_enable_metrics_collection": "0",

@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
+import joblib
 import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
@@ -47,8 +48,7 @@ def simulate(settings: RunSettings, tell: Callable[..., None]) -> None:
 
 def _pool(federation: Federation) -> dict[str, Any]:
     """One worker per core, no more than a round has clients, with the GPUs shared among them."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    workers = min(cores, federation.settings.round_size)
+    workers = min(joblib.cpu_count(), federation.settings.round_size)
     share = 0.0
     if federation.device.index is not None:
         # A worker with a share sees only the GPU that Ray picks for it, and as cuda:0.

@@ -13,8 +13,7 @@ from fedthorn.experiments import run, simulation
     ("device", "workers", "share"), [("cpu", 12, 0), ("cuda", 12, 1 / 6), ("cuda:1", 8, 0)]
 )
 def test_workers_on_twelve_cores_and_two_gpus(device, workers, share, monkeypatch):
-    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(12), raising=False)
-    monkeypatch.setattr("os.cpu_count", lambda: 12)
+    monkeypatch.setattr("joblib.cpu_count", lambda: 12)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     settings = SimpleNamespace(round_size=32)
     pool = simulation._pool(SimpleNamespace(device=torch.device(device), settings=settings))
