@@ -4,6 +4,7 @@ import json
 import os
 import pwd
 import shutil
+import socket
 import subprocess
 import sys
 import venv
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from fedthorn.deployment.services import SEARCH_PATH
 from fedthorn.experiments import run
 from fedthorn.runs.folder import OutputFolder
 
@@ -34,9 +36,11 @@ COMMANDS = (
     "sweep arena-quick --defense median --attack ipm --rounds 2 --seeds 1 --serial --out sweep",
     "audit --trials 2 --no-mitigate --out audit",
     "deploy init",
+    "deploy add",
     "run --task wards:task --clients 2 --client-rows 3 --rounds 1 --sends gradient --record seen",
     "reconstruct seen --out found",
 )
+STUDY = "study encoding --datasets german --seeds 1 --effort 0.01"
 
 
 def call(*command, **options):
@@ -120,6 +124,39 @@ def as_git_url(checkout, pip):
     return f"git+{checkout.as_uri()}"
 
 
+def try_every_command(clean, elsewhere):
+    """With nothing but the environment `clean`. A study needs real data, and a proxy nginx."""
+    environment = os.environ | {"PATH": f"{clean / 'bin'}{os.pathsep}{os.defpath}"}
+    environment.pop("PYTHONPATH", None)
+    program, there = clean / "bin/fedthorn", {"cwd": elsewhere, "env": environment}
+    shutil.copy(ROOT / "tests/fixtures/wards.py", elsewhere)
+
+    def fedthorn(line):
+        return call(program, *line.split(), **there)
+
+    for line in COMMANDS:
+        fedthorn(line)
+    expected = {"local", "flower", "sweep", "audit", "found"}
+    if data := os.environ.get("FEDTHORN_DATA_DIR"):
+        fedthorn(f"{STUDY} --data-dir {data} --out study")
+        expected.add("study")
+    if shutil.which("nginx", path=SEARCH_PATH):
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+        fedthorn(f"deploy init trial --sites 1 --colluders 1 --port {port}")
+        command = [program, "deploy", "up", "trial", "--profile", "malicious"]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **there) as runner:
+            try:
+                assert runner.stdout.readline().startswith("Up:")
+                assert "site-0" in fedthorn("deploy status --folder trial")
+                fedthorn("deploy run --folder trial --attack ipm --rounds 1 --out deployed")
+            finally:
+                runner.terminate()
+        assert OutputFolder(elsewhere / "deployed").summary["dropped"] == 0
+        expected.add("deployed")
+    assert {report.parent.name for report in elsewhere.glob("*/report.html")} == expected
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("package", [as_wheel, as_git_url])
 def test_a_clean_install_runs_outside_the_checkout(package, checkout, tmp_path):
@@ -130,16 +167,10 @@ def test_a_clean_install_runs_outside_the_checkout(package, checkout, tmp_path):
 
     clean, elsewhere = tmp_path / "clean", tmp_path / "elsewhere"
     elsewhere.mkdir()
-    shutil.copy(ROOT / "tests/fixtures/wards.py", elsewhere)
     try:
         venv.create(clean, with_pip=True)
         pip(clean / "bin/python", "install", "--no-compile", package(checkout, pip))
         shutil.rmtree(checkout)
-        environment = os.environ | {"PATH": f"{clean / 'bin'}{os.pathsep}{os.defpath}"}
-        environment.pop("PYTHONPATH", None)
-        for line in COMMANDS:
-            call(clean / "bin/fedthorn", *line.split(), cwd=elsewhere, env=environment)
+        try_every_command(clean, elsewhere)
     finally:
         shutil.rmtree(clean)  # gigabytes, which pytest would keep
-    reported = {report.parent.name for report in elsewhere.glob("*/report.html")}
-    assert reported == {"local", "flower", "sweep", "audit", "found"}
