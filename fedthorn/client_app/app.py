@@ -6,6 +6,7 @@ from flwr.clientapp import ClientApp
 from fedthorn.aggregation import Updates
 from fedthorn.attacks.actor import AdversaryActor
 from fedthorn.client_app.privacy import GRADIENT, PrivacyMod
+from fedthorn.client_app.private_training import train_for_site
 from fedthorn.client_app.site import federation_for, order_in, site_mod
 from fedthorn.federation import orders
 from fedthorn.federation.federation import Federation
@@ -17,7 +18,7 @@ app = ClientApp(mods=[site_mod, PrivacyMod()])
 @app.train()
 def train(message: Message, context: Context) -> Message:
     federation = federation_for(order_in(message), context)
-    trained = _train(message, federation)
+    trained = _train(message, federation, context)
     name = GRADIENT if federation.settings.sends == "gradient" else "arrays"
     return records.to_reply(message, federation.reply(trained, 0), trained.counts.item(), name)
 
@@ -25,7 +26,7 @@ def train(message: Message, context: Context) -> Message:
 @app.train(orders.DEPOSIT)
 def deposit(message: Message, context: Context) -> Message:
     order = order_in(message)
-    trained = _train(message, federation_for(order, context))
+    trained = _train(message, federation_for(order, context), context)
     AdversaryActor.find(order.adversary).call("deposit", order.round, trained)
     return Message(RecordDict(), reply_to=message)
 
@@ -38,12 +39,12 @@ def fetch(message: Message, context: Context) -> Message:
     return records.to_reply(message, arrays, count)
 
 
-def _train(message: Message, federation: Federation) -> Updates:
+def _train(message: Message, federation: Federation, context: Context) -> Updates:
     """The client's update, on the CPU."""
     order = order_in(message)
     model = records.sent_model(message)
     on_device = {name: array.to(federation.device) for name, array in model.items()}
-    trained = federation.train(order.round, [order.client], on_device)
+    trained = train_for_site(federation, order, on_device, context)
     return Updates(
         trained.values.cpu(),
         model,
