@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -81,8 +81,8 @@ def assemble(header: Line, lines: Iterator[Line], unit: str) -> Grid:
         numbers, cells = zip(*chunk, strict=True)
         chunks.append(pd.DataFrame(cells, index=numbers))
     require(chunks, f"the table has no rows below its header on {unit} {header.number}")
-    names = chain(header.cells, [None] * width)
-    return Grid(pd.concat(chunks).set_axis(list(islice(names, width)), axis=1), unit)
+    names = ["" if cell is None else cell for cell in header.cells[:width]]
+    return Grid(pd.concat(chunks).set_axis(names, axis=1), unit)
 
 
 def _rows(header: Line, lines: Iterator[Line], width: int, unit: str) -> Iterator[Line]:

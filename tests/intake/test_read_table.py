@@ -89,6 +89,13 @@ def test_excel_parquet_and_gzip_give_it_too(read, tmp_path):
     assert_clean(read(gzip.compress(text_of().encode()), "table.csv.gz"))
 
 
+def test_a_sheet_may_start_at_any_column(tmp_path):
+    pd.DataFrame(ROWS, columns=HEADER).to_excel(tmp_path / "a.xlsx", startcol=2, index=False)
+    table = read_table(tmp_path / "a.xlsx", TableOptions(label="Outcome"))
+    assert_clean(table)
+    assert [note.name for note in table.notes[:2]] == ["column 1", "column 2"]
+
+
 @pytest.mark.parametrize(
     ("cells", "fault", "option", "values"),
     [
