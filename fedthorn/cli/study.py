@@ -30,6 +30,8 @@ def _result(folder: OutputFolder) -> dict[str, object]:
     for point in summary["points"]:
         label = f"{point['dataset']}, {point['setting']}, {point['x']} {summary['x_label']}"
         scored = f"{percent(point['cell_accuracy']):>6} ({percent(point['control_accuracy'])})"
+        if point["cell_accuracy"] is None:
+            scored = "inconclusive"
         cells.setdefault(label, []).append(f"{point['attacker']} {scored}")
     lines = {label: "  ".join(scores) for label, scores in cells.items()}
     return {"Cells recovered": "attacker, share (control)", **lines, "Report": folder.report}

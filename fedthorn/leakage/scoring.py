@@ -87,8 +87,8 @@ def score(
     random = np.random.default_rng(seed)
     repeat = len(others) < len(batch)
     picks = [random.choice(len(others), len(batch), replace=repeat) for _ in range(draws)]
-    strangers = [encoder.cells(others.iloc[pick]) for pick in picks]
-    shuffled = np.split(random.permuted(np.concatenate(strangers), axis=0), draws)
+    drawn = encoder.cells(others.iloc[np.concatenate(picks)])
+    strangers, shuffled = np.split(drawn, draws), np.split(random.permuted(drawn, axis=0), draws)
     pairing, correct = pair_rows(guess, batch, encoder)
     return Score(
         attack=_accuracy([correct], encoder),
@@ -105,9 +105,9 @@ def pair_rows(
 ) -> tuple[Integers, NDArray[np.bool_]]:
     """Pair two arrays of ``encoder.cells``; return each true row's partner and its right cells."""
     tolerances = [c.tolerance if isinstance(c, NumericColumn) else 0.0 for c in encoder.columns]
-    right = np.zeros((len(truth), len(guess)))
-    for column, tolerance in enumerate(tolerances):
-        right += np.abs(truth[:, None, column] - guess[None, :, column]) <= tolerance
+    right = np.zeros((len(truth), len(guess)), dtype=np.uint16)
+    for true, found, tolerance in zip(truth.T.copy(), guess.T.copy(), tolerances, strict=True):
+        right += np.abs(true[:, None] - found) <= tolerance if tolerance else true[:, None] == found
     # Whole rows break ties, with a bonus too small to cost a single cell.
     bonus = (right == len(tolerances)) / (len(truth) + 1)
     _, partner = linear_sum_assignment(right + bonus, maximize=True)
