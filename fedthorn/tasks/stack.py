@@ -48,9 +48,8 @@ class Stack:
         start = self.layout.flatten(model).to(self.weights.device)
         for first in range(0, len(jobs), self.size):
             part = slice(first, first + self.size)
-            trained = self._train_together(start, jobs[part])
-            for weights, row in zip(trained, rows[part], strict=True):
-                torch.sub(weights, start, out=into.values[row])
+            index = upload(rows[part], start.device)
+            into.values.index_copy_(0, index, self._train_together(start, jobs[part]))
 
     def _train_together(self, start: Tensor, jobs: Sequence[Job]) -> Tensor:
         recipe, weights = jobs[0].recipe, self.weights[: len(jobs), : len(start)]
@@ -69,7 +68,7 @@ class Stack:
                 self._run_steps(jobs, freezing)
         finally:
             self.stream.join()
-        return weights
+        return weights.sub_(start)
 
     def _run_steps(self, jobs: Sequence[Job], freezing: bool) -> None:
         recipe, done = jobs[0].recipe, 0
