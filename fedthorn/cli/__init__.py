@@ -7,10 +7,14 @@ import sys
 from typing import Annotated
 
 import typer
+import typer.core
 
 from fedthorn import __version__
 from fedthorn.cli import audit, deploy, listing, reconstruct, report, run, study, sweep
 from fedthorn.errors import FedthornError
+
+# Or Typer 0.20 escapes plain help for Rich, and prints `\[required]`.
+typer.core.HAS_RICH = False
 
 app = typer.Typer(
     help="Harden and audit federated learning on Flower.",

@@ -35,6 +35,10 @@ def test_answers_that_need_no_training_load_no_heavy_library(line):
     assert not loaded & HEAVY
 
 
+def test_help_is_plain_text(fedthorn):
+    assert "FOLDER  [required]" in fedthorn("report --help")[1]
+
+
 def test_the_version(fedthorn):
     assert fedthorn("--version") == (0, f"fedthorn {__version__}\n")
 
