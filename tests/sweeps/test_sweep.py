@@ -1,9 +1,11 @@
 import csv
 import socket
+import sys
 
 import pytest
 from typer.testing import CliRunner
 
+from fedthorn.aggregation.trimmed_mean import Median
 from fedthorn.catalog import SWEEPS
 from fedthorn.cli import app
 from fedthorn.errors import FedthornError
@@ -117,6 +119,12 @@ def test_an_address_where_nothing_listens_is_refused(tmp_path, tiny):
         silent.bind(("127.0.0.1", 0))
         with pytest.raises(FedthornError, match="no Ray cluster answers"):
             sweep(out=tmp_path, address=f"127.0.0.1:{silent.getsockname()[1]}", **tiny)
+
+
+def test_a_notebooks_own_class_is_played_in_its_process(tmp_path, tiny, monkeypatch):
+    monkeypatch.setattr(sys.modules["__main__"], "Mine", Median, raising=False)
+    folder = sweep(out=tmp_path, defense="__main__:Mine", seeds=2, **tiny)
+    assert folder.summary["finished"] == 2
 
 
 def test_an_address_is_a_host_and_port_or_auto():

@@ -72,10 +72,14 @@ def _play(
     from fedthorn.experiments.sweeps.cluster import play_on_ray
     from fedthorn.experiments.sweeps.worker import play
 
-    # Ray takes seconds to start, which a single run would not earn back. A run on the flower
-    # engine starts a Ray of its own, on every core.
-    worthwhile = len(orders) > 1 and all(order.settings["engine"] == "local" for order in orders)
+    # Ray takes seconds to start, which a single run would not earn back.
+    worthwhile = len(orders) > 1 and all(map(_suits_a_worker, orders))
     if orders and placement.uses_ray and (worthwhile or placement.address):
         yield from play_on_ray(orders, placement)
     else:
         yield from ((order.name, play(order)) for order in orders)
+
+
+def _suits_a_worker(order: "Order") -> bool:
+    """The flower engine starts a Ray of its own, and no worker can import a notebook's classes."""
+    return order.settings["engine"] == "local" and "__main__:" not in str(order.settings)
