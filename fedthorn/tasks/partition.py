@@ -20,10 +20,11 @@ def dirichlet(
     A client left with fewer rows than there are classes is topped up from the largest one.
     Redrawing until none is, the usual remedy, never ends with many clients or a small alpha.
     """
-    classes = np.unique(labels[rows])
+    labels = labels[rows]
+    classes = np.unique(labels)
     owner = np.empty(len(rows), dtype=np.int64)
     for label in classes:
-        members = rng.permutation(np.flatnonzero(labels[rows] == label))
+        members = rng.permutation(np.flatnonzero(labels == label))
         ends = np.cumsum(rng.dirichlet(np.full(clients, alpha))) * len(members)
         owner[members] = np.searchsorted(ends[:-1], np.arange(len(members)) + 0.5)
     shards = [rng.permutation(shard) for shard in _grouped(rows, owner, clients)]
