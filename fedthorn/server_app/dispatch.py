@@ -23,7 +23,7 @@ class Dispatch:
     """Holds back the messages that no worker will need soon.
 
     Ten times a second, Flower searches every unanswered message for each of its nodes. With a
-    large round handed over at once, that search takes longer than the training.
+    round handed over at once, that search would grow with the square of the round's size.
     """
 
     def __init__(self, grid: Grid, nodes: Sequence[int], workers: int) -> None:
