@@ -75,6 +75,7 @@ PARTS: dict[str, dict[str, Case]] = {
             "-".join(map(str, hidden)): Case(hidden=hidden)
             for hidden in ((64, 64), (256, 128, 64), (64,) * 5, (32, 32), (16, 16), (100,))
         },
+        **{f"1000-1000, {n} rows": Case(n, hidden=(1000, 1000)) for n in (32, 320)},
         **{layer.__name__: Case(after=(layer,)) for layer in (nn.Tanh, nn.GELU)},
     },
     "hard": {
@@ -164,7 +165,7 @@ def attack(case: Case, seed: int, args: argparse.Namespace) -> Figures:
         "marginal": 100 * result.marginal.cells,
         "whole": 100 * result.attack.rows,
         "certified": 100 * float(found.certified.mean()),
-        "false": int((gaps.amin(1)[found.certified] > FALSE_CERTIFICATE).sum()),
+        "false": int((gaps.amin(1).numpy()[found.certified] > FALSE_CERTIFICATE).sum()),
         "labels": 100 * float((found.labels[result.pairing] == client.labels.numpy()).mean()),
         "inconclusive": 100 * bool(found.inconclusive),
         "seconds": seconds,
