@@ -38,8 +38,9 @@ def train_for_site(federation: Federation, order: Order, model: Model, context: 
             private.optimizer.zero_grad()
             cross_entropy(network(inputs), labels).backward()
             private.optimizer.step()
-            if settings.sends == "gradient":  # by now clipped and noisy
+            if settings.sends == "gradient":
                 for name, weight in weights.items():
+                    assert weight.grad is not None  # and by now it is clipped and noisy
                     layers[name].sub_(weight.grad, alpha=job.recipe.learning_rate / job.steps)
     if settings.sends == "weights":
         layout.subtract(network.state_dict(), model, out=update)
