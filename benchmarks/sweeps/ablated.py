@@ -4,26 +4,38 @@ import torch
 from torch import Tensor
 
 from fedthorn.aggregation import Updates
-from fedthorn.aggregation.thorn import Findings, Thorn
+from fedthorn.aggregation.thorn import Thorn
+from fedthorn.aggregation.thorn_evidence import MEASURES, Evidence, Measure
+from fedthorn.aggregation.thorn_limits import Limits
+from fedthorn.aggregation.thorn_records import BLANK
+
+
+class Blinkered(Evidence):
+    ignored: Measure
+
+    def deviation(self, measure: Measure) -> Tensor:
+        return super().deviation(measure) * (measure != self.ignored)
 
 
 class WithoutMeasure(Thorn):
-    """Ignores one of `thorn_evidence.MEASURES`, by its place there."""
+    """Ignores the measure that this method of `Evidence` takes."""
 
-    def __init__(self, measure: int) -> None:
+    def __init__(self, measure: str) -> None:
         super().__init__()
-        self.measure = measure
+        self.ignored = {each.take.__name__: each for each in MEASURES}[measure]
 
-    def weigh_evidence(self, updates: Updates, group: Tensor, voters: Tensor) -> Findings:
-        findings = super().weigh_evidence(updates, group, voters)
-        findings.suspicion[self.measure] = 0
-        for client, each in zip(updates.clients, group.tolist(), strict=True):
-            self.records[client][-1] = findings.suspicion[:, each].max().item()
-        return Findings(findings.suspicion, findings.opposed & (self.measure != 0))
+    def examine(self, updates: Updates, voters: Tensor, say: Tensor) -> Evidence:
+        evidence = Blinkered(updates, voters, say, self.rng)
+        evidence.ignored = self.ignored
+        return evidence
 
 
 class WithoutMemory(Thorn):
-    MEMORY = 0.0
+    """Knows whom it has seen, but not what they did."""
+
+    def examine(self, updates: Updates, voters: Tensor, say: Tensor) -> Evidence:
+        self.records.update((client, BLANK) for client in updates.clients)
+        return super().examine(updates, voters, torch.ones_like(say))
 
 
 class WithoutMerging(Thorn):
@@ -32,10 +44,15 @@ class WithoutMerging(Thorn):
 
 
 class WithoutThinning(Thorn):
-    def thin_blocs(self, cosines: Tensor, pull: Tensor, trusted: Tensor) -> Tensor:
-        return torch.ones_like(pull)
+    def thin_blocs(self, votes: Tensor, cosines: Tensor, pull: Tensor) -> Tensor:
+        return votes.expand_as(pull)
 
 
 class WithoutSeniority(Thorn):
     def seniority(self, updates: Updates) -> Tensor:
         return torch.ones_like(updates.counts)
+
+
+class WithoutStride(Thorn):
+    def stride(self, shares: Tensor, evidence: Evidence, limits: Limits) -> Tensor:
+        return torch.ones_like(shares)

@@ -5,6 +5,10 @@ measures ask instead how a client relates to its peers and to the model. None de
 update's length, and on each a high value is the suspicious one.
 """
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -14,108 +18,214 @@ from fedthorn.aggregation.updates import Updates, cosine
 
 SAMPLE = 2048
 """Coordinates per layer on which signs are compared, drawn afresh and in secret each round."""
+WHOLE_SAMPLE = 16 * SAMPLE
+"""A model of many layers shares this many out among them, down to `FULL_VOICE` each."""
 FULL_VOICE = 256
 """A layer with fewer values than this is a noisier witness, and counts for less."""
 MANY = 16
 """Fewer clients often fall into two camps, or stand out in one layer, by chance alone."""
 LONE_LAYER = 1.0
 """Deviations taken off a client's worst layer, since some layer is always the worst."""
+RIDGE = 0.02  # per client: above their own noise, below the directions that they share
+OPPOSED = 0.25  # of the usual agreement of signs, reversed
+HEFT_LIMIT = 2.0  # in median counts and norms
+HEFT_POWER = 3
+LEAST_SPREAD = 1e-3  # of one round's measures
+LEAST_RECORD_SPREAD = 0.05
+SAMENESS = 2.5  # added to that for updates that all lie on one line
 TINY = 1e-30
 
+
+class Evidence:
+    """One round's measures of the given rows, each as a `(layers, rows)` tensor.
+
+    `say` is how much each row counts in what is taken to be usual, by its earlier rounds. So a
+    coalition that has begun to look suspect can no longer vouch for its members.
+    """
+
+    def __init__(
+        self, updates: Updates, rows: Tensor, say: Tensor, rng: np.random.Generator
+    ) -> None:
+        self.updates, self.rows, self.say, self.rng = updates, rows, say, rng
+        self.grams = updates.layer_grams()[:, rows][:, :, rows]
+        self.norms = self.grams.diagonal(dim1=1, dim2=2).sqrt()
+        self.cosines = cosine(self.grams, self.norms[:, :, None] * self.norms[:, None])
+        self.with_peers = self.cosines * (1 - torch.eye(len(rows)))
+        self.many = len(rows) >= MANY
+
+        sizes = torch.tensor([layer.stop - layer.start for layer in updates.layout.layers])
+        self.reliability = (sizes.double() / sizes.max().clamp(max=FULL_VOICE)).clamp(max=1)
+        # A frozen layer has no voice, or it would dilute the rest.
+        moved = self.norms.median(1).values > 0
+        self.voices = normalize(self.reliability * (moved | ~moved.any()), p=1, dim=0)
+
+    def deviations(self) -> Tensor:
+        """How far each row stands out on each measure, as a `(measures, rows)` tensor."""
+        return torch.stack([self.deviation(measure) for measure in MEASURES])
+
+    def deviation(self, measure: "Measure") -> Tensor:
+        if measure.takes_sides and not self.many:
+            return torch.zeros_like(self.say)
+        values = measure.take(self)
+        above = values - _weighted_median(values, self.say)
+        if not measure.telling:
+            spread = 1.4826 * _weighted_median(above.abs(), self.say)
+            return self.voices @ (above / (spread + LEAST_SPREAD))
+        by_layer = above / (low_spread(values) + LEAST_SPREAD)
+        mean, worst = self.voices @ by_layer, (by_layer * self.reliability[:, None]).amax(0)
+        return mean.maximum(worst - LONE_LAYER) if self.many else mean
+
+    def natural_spread(self) -> float:
+        """What sets clients apart with no attack: being few, or in two camps along one line."""
+        sameness = self.updates.cosines()[self.rows][:, self.rows].square().mean().item()
+        return LEAST_RECORD_SPREAD + leeway(len(self.rows)) + SAMENESS * sameness
+
+    def heft(self) -> Tensor:
+        """From 0 to 1: how the pull behind each row's direction compares with the trusted rows'.
+
+        Of two opposed sides each looks wrong to the other, and only the heavier is a danger.
+        """
+        sizes = torch.stack([self.updates.counts[self.rows], self.norms.norm(dim=0)])
+        pull = sizes.minimum(HEFT_LIMIT * sizes.median(1, keepdim=True).values).prod(0)
+        backing = self.voices @ (self.cosines.clamp(min=0) @ pull)
+        trusted = backing @ self.say / self.say.sum()
+        return (backing / trusted.clamp(min=TINY)).clamp(max=1) ** HEFT_POWER
+
+    def contrary(self) -> Tensor:
+        """Whether a row's signs are not merely unlike the others', but against them."""
+        discord = self.voices @ self.sign_discord()
+        return discord > OPPOSED * _weighted_median(discord, self.say).abs()
+
+    def sign_discord(self) -> Tensor:
+        return -self._sign_agreement
+
+    def shift_discord(self) -> Tensor:
+        return -_sign_agreement(self._sample - self._sample.median(dim=1, keepdim=True).values)
+
+    def against_model(self) -> Tensor:
+        updates, weights = self.updates, self.updates.global_weights
+        spans = [layer.span for layer in updates.layout.layers]
+        products = torch.stack([updates.columns(span) @ weights[span] for span in spans])
+        lengths = torch.stack([weights[span].norm() for span in spans])
+        return -cosine(products.cpu()[:, self.rows], self.norms * lengths.cpu()[:, None])
+
+    def against_peers(self) -> Tensor:
+        return -_middle(self._kinship)
+
+    def twinship(self) -> Tensor:
+        n = len(self.rows)
+        closest = self._kinship.flip(-1)[..., n // 20 : max(1, n // 5)]
+        return closest.mean(-1).clamp(-0.999, 0.999).atanh()
+
+    def against_common_ground(self) -> Tensor:
+        """Minus each update's product with the direction that helps all the others alike.
+
+        That direction is the ridge regression of 1 on their unit updates. Unlike their mean, it
+        has no part in what they dispute, which is most of each update. With t the say, C the
+        cosines and B = (tCt + λI)⁻¹, leaving i out takes (CtB)ᵢᵢ·(Bt)ᵢ/Bᵢᵢ off its fit (CtBt)ᵢ.
+        """
+        n, weighted = len(self.rows), self.cosines * self.say
+        inverse = torch.linalg.inv(self.say[:, None] * weighted + RIDGE * n * torch.eye(n))
+        dual = inverse @ self.say
+        own_part = (weighted * inverse).sum(-1) * dual / inverse.diagonal(dim1=1, dim2=2)
+        return own_part - (weighted * dual[:, None]).sum(-1)
+
+    def against_mean(self) -> Tensor:
+        return -self.with_peers @ self.say
+
+    @cached_property
+    def _kinship(self) -> Tensor:
+        # A client's profile is its cosines with everyone else. Private noise shrinks a profile
+        # without turning it, so colluders' profiles stay parallel however much noise they add.
+        return _ordered_peers(cosines_between(self.with_peers))
+
+    @cached_property
+    def _sign_agreement(self) -> Tensor:
+        return _sign_agreement(self._sample)
+
+    @cached_property
+    def _sample(self) -> Tensor:
+        """`(layers, rows, picks)` values at unit length. A small layer is repeated."""
+        layers, device = self.updates.layout.layers, self.updates.device
+        picks = max(FULL_VOICE, min(SAMPLE, WHOLE_SAMPLE // len(layers)))
+        chosen = []
+        for layer in layers:
+            size = layer.stop - layer.start
+            at = self.rng.integers(size, size=picks) if size > picks else np.arange(picks) % size
+            chosen.append(layer.start + np.sort(at))
+        columns = self.updates.columns(torch.from_numpy(np.concatenate(chosen)).to(device))
+        by_layer = columns[self.rows.to(device)].unflatten(1, (-1, picks)).transpose(0, 1)
+        return normalize(by_layer, dim=-1, eps=TINY)
+
+
+@dataclass(frozen=True)
+class Measure:
+    take: Callable[[Evidence], Tensor]
+    words: str
+    telling: bool = True
+    """Whether an attack shows far out on it, perhaps in one layer, and not as a slight lean."""
+    takes_sides: bool = False
+    """Whether it asks which camp a client is in, which takes many clients to tell."""
+
+
 MEASURES = (
-    "its signs disagree with most clients'",
-    "it departs from the median the same way as a few others, and unlike the rest",
-    "it undoes what the model has learnt",
-    "it sides against the clients that most others side with",
-    "once noise is set aside, it is the twin of several others",
+    Measure(Evidence.sign_discord, "its signs disagree with most clients'"),
+    Measure(
+        Evidence.shift_discord,
+        "it departs from the median the same way as a few others, and unlike the rest",
+    ),
+    Measure(Evidence.against_model, "it undoes what the model has learnt"),
+    Measure(
+        Evidence.against_peers,
+        "it sides against the clients that most others side with",
+        takes_sides=True,
+    ),
+    Measure(Evidence.twinship, "once noise is set aside, it is the twin of several others"),
+    Measure(
+        Evidence.against_common_ground,
+        "it works against what the trusted clients have in common",
+        telling=False,
+        takes_sides=True,
+    ),
+    Measure(
+        Evidence.against_mean,
+        "it pulls against the trusted clients' mean",
+        telling=False,
+        takes_sides=True,
+    ),
 )
-"""Each measure in words, in the order in which `measure` gives them."""
+"""Stored records follow this order, so a new measure goes last."""
 SIGNS = 0
 """The measure on which an unrelated update scores zero, and only a contrary one scores above."""
 
 
-def measure(updates: Updates, rows: Tensor, rng: np.random.Generator) -> Tensor:
-    """The measures of the given rows, as a `(measures, layers, rows)` tensor."""
-    sample = _sample(updates, rows, rng)
-
-    grams = updates.layer_grams()[:, rows][:, :, rows]
-    norms = grams.diagonal(dim1=1, dim2=2).sqrt()
-    # A client's profile is its cosines with everyone else. Private noise shrinks a profile
-    # without turning it, so colluders' profiles stay parallel however much noise they add.
-    profiles = cosine(grams, norms[:, :, None] * norms[:, None]) * (1 - torch.eye(len(rows)))
-    kinship = _with_peers(_cosines(profiles))
-    closest = kinship.flip(-1)[..., len(rows) // 20 : max(1, len(rows) // 5)]
-
-    return torch.stack(
-        [
-            -_sign_agreement(sample),
-            -_sign_agreement(sample - sample.median(dim=1, keepdim=True).values),
-            -_with_model(updates, rows, norms),
-            -_middle(kinship) * (len(rows) >= MANY),
-            closest.mean(-1).clamp(-0.999, 0.999).atanh(),
-        ]
-    )
+def leeway(clients: int) -> float:
+    """Among few clients someone always stands out, and each one's data matters more."""
+    return min(1.0, 60 / clients**2)
 
 
-def voices(updates: Updates) -> Tensor:
-    """Each layer's share in the evidence. A frozen layer has none, or it would dilute the rest."""
-    moved = updates.layer_grams().diagonal(dim1=1, dim2=2).median(1).values > 0
-    voice = _reliability(updates) * (moved | ~moved.any())
-    return voice / voice.sum()
+def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
+    ordered, order = values.sort(-1)
+    reached = weights[order].cumsum(-1)
+    return ordered.gather(-1, (reached < reached[..., -1:] / 2).sum(-1, keepdim=True))
 
 
-def over_layers(measures: Tensor, updates: Updates, usual: Tensor) -> Tensor:
-    """How far each client stands out on each measure: over all layers, or in its worst one."""
-    by_layer = deviations(measures, usual, least_spread=1e-3)
-    mean = voices(updates) @ by_layer
-    worst = (by_layer * _reliability(updates)[:, None]).amax(1) - LONE_LAYER
-    return mean.maximum(worst) if len(usual) >= MANY else mean
+def low_spread(values: Tensor) -> Tensor:
+    """A standard deviation from the 10% and 55% quantiles, which suspects cannot widen."""
+    low, middle = values.quantile(values.new_tensor([0.1, 0.55]), dim=-1, keepdim=True)
+    return (middle - low) / 1.407
 
 
-def deviations(values: Tensor, usual: Tensor, least_spread: float) -> Tensor:
-    """Robust z-scores along the last axis, by the median and MAD of the `usual` entries."""
-    centre = values[..., usual].quantile(0.5, dim=-1, keepdim=True)
-    mad = (values[..., usual] - centre).abs().quantile(0.5, dim=-1, keepdim=True)
-    return (values - centre) / (1.4826 * mad + least_spread)
-
-
-def _reliability(updates: Updates) -> Tensor:
-    sizes = torch.tensor([layer.stop - layer.start for layer in updates.layout.layers])
-    voice = sizes.clamp(max=FULL_VOICE).double()
-    return voice / voice.max()
-
-
-def _sample(updates: Updates, rows: Tensor, rng: np.random.Generator) -> Tensor:
-    """`(layers, rows, SAMPLE)` values at unit length. A small layer is taken whole, repeatedly."""
-    picks = []
-    for layer in updates.layout.layers:
-        size = layer.stop - layer.start
-        within = rng.integers(size, size=SAMPLE) if size > SAMPLE else np.arange(SAMPLE) % size
-        picks.append(layer.start + np.sort(within))
-    coordinates = torch.from_numpy(np.concatenate(picks)).to(updates.device)
-    columns = updates.columns(coordinates)[rows.to(updates.device)]
-    return normalize(columns.view(len(rows), -1, SAMPLE).transpose(0, 1), dim=-1, eps=TINY)
-
-
-def _sign_agreement(sample: Tensor) -> Tensor:
-    return _middle(_with_peers(_cosines(sample.sign()).double().cpu()))
-
-
-def _with_model(updates: Updates, rows: Tensor, norms: Tensor) -> Tensor:
-    """Each update's cosine with the global weights, by layer."""
-    weights = updates.global_weights
-    layers = updates.layout.layers
-    products = torch.stack([updates.columns(each.span) @ weights[each.span] for each in layers])
-    lengths = torch.stack([weights[each.span].norm() for each in layers])
-    return cosine(products.cpu()[:, rows], norms * lengths.cpu()[:, None])
-
-
-def _cosines(rows: Tensor) -> Tensor:
+def cosines_between(rows: Tensor) -> Tensor:
     unit = normalize(rows, dim=-1, eps=TINY)
     return unit @ unit.mT
 
 
-def _with_peers(cosines: Tensor) -> Tensor:
+def _sign_agreement(sample: Tensor) -> Tensor:
+    return _middle(_ordered_peers(cosines_between(sample.sign()).double().cpu()))
+
+
+def _ordered_peers(cosines: Tensor) -> Tensor:
     """Each client's cosines with the others, in rising order."""
     itself_last = cosines + 3 * torch.eye(cosines.shape[-1])
     return itself_last.sort(dim=-1).values[..., :-1]

@@ -5,49 +5,72 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedthorn.aggregation.thorn_evidence import TINY
+from fedthorn.aggregation.thorn_evidence import TINY, leeway
+from fedthorn.aggregation.updates import Updates
 
-# Multiples of the trusted clients' median. A client in doubt gets the median itself.
-COUNT_LIMIT = 1.5
-NORM_LIMIT = 1.5
-LAYER_LIMIT = 2.0
+# Multiples of the trusted clients' median, for counts, norms and each layer's norm.
+LIMIT = 2.0
+PLAUSIBLE = 4.0
 OVERSIZED = 10.0
 
 LEAST_LAYER_LIMIT = 0.05  # of the whole update's median, for a layer that most clients leave alone
 SHORT = 0.5  # an update shorter than this cannot stand for the most data
 FRAMING_LIMIT = 3.0  # how far the trusted median may exceed everyone's
+MOST_PULL = 1 / 3  # of a round of median clients: among few, the other limits leave too much
+MOST_SHORTFALL = 1.4
 
 
 @dataclass(frozen=True)
 class Limits:
-    """What each client is allowed."""
+    """What each voter is allowed."""
 
     counts: Tensor
     factors: Tensor
-    """By which its update is shortened, as a `(layers, clients)` tensor."""
-    lengths: Tensor
-    """Of its update as sent, in medians."""
+    """By which its update is shortened, as a `(layers, voters)` tensor."""
     pull: Tensor
     """Its count times its length, both as limited."""
+    layer_pull: Tensor
+    oversized: Tensor
+    shortfall: Tensor
+    """How much longer the mean update would be, had only implausible ones been limited."""
 
 
-def limit(by_layer: Tensor, counts: Tensor, doubt: Tensor, trusted: Tensor, slack: float) -> Limits:
-    """The limits, from `(layers, clients)` norms, each client's doubt, and the trusted rows."""
+def limit(updates: Updates, voters: Tensor, doubt: Tensor) -> Limits:
+    """The limits on these rows. One that is wholly in doubt gets the median itself."""
+    trusted = voters[doubt < 0.5]
+    trusted = trusted if len(trusted) >= max(3, len(voters) / 3) else voters
 
     def usual(values: Tensor) -> Tensor:
         everyones = values.median(-1, keepdim=True).values
-        return (
-            values[..., trusted].median(-1, keepdim=True).values.minimum(FRAMING_LIMIT * everyones)
-        )
+        theirs = values[..., trusted].median(-1, keepdim=True).values
+        return theirs.minimum(FRAMING_LIMIT * everyones)
 
-    by_layer = by_layer.clamp(min=TINY)
-    norms = by_layer.norm(dim=0)
-    lengths = norms / usual(norms)
-    doubt = torch.where(lengths > OVERSIZED, 1.0, doubt)
+    by_layer = updates.layer_grams().diagonal(dim1=1, dim2=2).sqrt().clamp(min=TINY)
+    norms, slack = by_layer.norm(dim=0), 1 + leeway(len(voters))
+    lengths, claims = norms[voters] / usual(norms), updates.counts[voters] / usual(updates.counts)
+    oversized = lengths > slack * OVERSIZED
+    doubt = torch.where(oversized, 1.0, doubt)
 
-    most = (doubt + (1 - doubt) * COUNT_LIMIT) * usual(counts)
-    counts = counts.minimum(most * (lengths / SHORT).clamp(max=1))
-    allowed = lengths.minimum(doubt + (1 - doubt) * slack * NORM_LIMIT)
-    longest = (slack * LAYER_LIMIT * usual(by_layer)).maximum(LEAST_LAYER_LIMIT * usual(norms))
-    factors = (allowed / lengths).minimum(longest / by_layer)
-    return Limits(counts, factors, lengths, pull=counts * allowed)
+    def at_most(multiple: float) -> Tensor:
+        return doubt + (1 - doubt) * multiple
+
+    allowed = lengths.minimum(at_most(slack * LIMIT))
+    counts = claims.minimum(at_most(LIMIT) * (lengths / SHORT).clamp(max=1))
+    counts = counts.minimum(max(1, MOST_PULL * len(voters)) / allowed)
+    longest = (slack * LIMIT * usual(by_layer)).maximum(LEAST_LAYER_LIMIT * usual(norms))
+    factors = (allowed / lengths).minimum(longest / by_layer[:, voters])
+
+    loose_counts, loose_lengths = torch.stack([claims, lengths]).minimum(at_most(PLAUSIBLE))
+    shortfall = _mean(loose_lengths, loose_counts) / _mean(allowed, counts)
+    return Limits(
+        counts,
+        factors,
+        pull=counts * allowed,
+        layer_pull=counts * factors * by_layer[:, voters],
+        oversized=oversized,
+        shortfall=shortfall.clamp(1, MOST_SHORTFALL),
+    )
+
+
+def _mean(values: Tensor, weights: Tensor) -> Tensor:
+    return values @ weights / weights.sum()

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.linear_model import Ridge
 
-from fedthorn.aggregation import Updates
-from fedthorn.aggregation import thorn as thorn_module
+from fedthorn.aggregation import Updates, thorn_records
 from fedthorn.aggregation.thorn import Thorn
+from fedthorn.aggregation.thorn_evidence import RIDGE, Evidence
 
 SHAPES = {"hidden": (60, 50), "bias": (60,), "output": (10, 60)}
 SIZE = 3660
@@ -128,7 +129,7 @@ def test_an_oversized_update_is_named_and_shortened():
 
 
 def test_the_clients_not_seen_for_longest_are_forgotten(monkeypatch):
-    monkeypatch.setattr(thorn_module, "MOST_REMEMBERED", 8)
+    monkeypatch.setattr(thorn_records, "MOST_REMEMBERED", 8)
     thorn = Thorn().seed(0)
     for clients in ([0, 1, 2, 3, 4], [0, 5, 6, 7, 8], [9, 10, 6, 7, 8]):
         play(thorn, honest(5), clients)
@@ -158,3 +159,82 @@ def test_frozen_layers_do_not_dilute_the_evidence():
     model |= {f"frozen{index}": torch.ones(300) for index in range(20)}
     values = torch.nn.functional.pad(torch.tensor(rows, dtype=torch.float32), (0, 20 * 300))
     assert flagged(Thorn().seed(0).aggregate(Updates(values, model))) == {0, 1}
+
+
+def test_common_ground_is_a_ridge_regression_without_the_client():
+    rows, say = honest(16), np.random.default_rng(1).uniform(0.01, 1, 16)
+    updates = Updates(torch.tensor(rows, dtype=torch.float32))
+    evidence = Evidence(updates, torch.arange(16), torch.tensor(say), np.random.default_rng(0))
+    unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)
+    for row, found in enumerate(evidence.against_common_ground()[0]):
+        others = np.arange(16) != row
+        fit = Ridge(16 * RIDGE, fit_intercept=False)
+        fit.fit(unit[others], np.ones(15), sample_weight=say[others] ** 2)
+        assert found == pytest.approx(-fit.predict(unit[[row]])[0], abs=1e-4)
+
+
+def test_a_bloc_in_one_layer_is_thinned_there_at_first_sight():
+    """Near half of a first round, where the evidence has no yardstick yet."""
+    rows, output = honest(32), slice(3060, SIZE)
+    push = 5**0.5 * np.random.default_rng(1).normal(size=600)
+    rows[:15, output] = push + 0.2 * rows[:15, output]
+    step = play(Thorn().seed(0), rows).aggregate.numpy()[output]
+    assert step @ push / (push @ push) < 0.5 * 15 / 32
+
+
+@pytest.mark.parametrize("attackers", [8, 13])
+def test_a_coalition_cannot_frame_the_majority(attackers):
+    """Members that are all exactly typical leave the measures with almost no spread."""
+    thorn, rng = Thorn().seed(0), np.random.default_rng(1)
+    for round in range(15):
+        rows = honest(32, round)
+        typical = rows[attackers:].mean(0)
+        rows[:attackers] = typical + 2 * rng.normal(size=(attackers, SIZE))
+        verdict = play(thorn, rows)
+        assert len(flagged(verdict)) < 16
+        assert verdict.weights[attackers:].sum() > 0.5
+
+
+def test_updates_that_cancel_the_mean_do_not_stall_the_step():
+    rows = np.random.default_rng(0).normal(size=(32, SIZE))
+    unattacked = play(Thorn().seed(0), rows).aggregate.norm()
+    rows[:8] -= 2 * rows.mean(0)  # halves the plain mean
+    assert play(Thorn().seed(0), rows).aggregate.norm() > 0.85 * unattacked
+
+
+def test_records_of_five_measures_are_kept_whole():
+    state = Thorn().state_dict()
+    state["memory"]["records"] = {7: [1.0, 2.0, 3.0, 4.0, 5.0, 1.8, 0.9]}
+    thorn = Thorn()
+    thorn.load_state_dict(state)
+    assert thorn.records == {7: [1.0, 2.0, 3.0, 4.0, 5.0, 0.0, 0.0, 1.8, 0.9]}
+    assert thorn.records.trust([7, 8]).tolist() == pytest.approx([0.1**1.5, 1])
+
+
+@pytest.mark.parametrize("flipped_below", [0.02, 0.2])
+def test_doctored_copies_do_not_silence_their_originals(flipped_below):
+    """Most values are tiny, so a copy with their signs reversed still points the same way."""
+    thorn = Thorn().seed(0)
+    tiny = np.random.default_rng(1).random(SIZE) < 0.8
+    for round in range(10):
+        rows = honest(32, round) * np.where(tiny, flipped_below / 4, 1)
+        rows[:8] = rows[8:16] * np.where(tiny, -1, 1)
+        weights = play(thorn, rows).weights
+        assert (weights[:8] + weights[8:16]).mean() > 0.4 * weights[16:].mean()
+
+
+def test_abandoned_ids_do_not_become_the_yardstick():
+    thorn = Thorn().seed(0)
+    for round in range(40):
+        rows = honest(10, round)
+        rows[0] *= -1
+        verdict = play(thorn, rows, [100 + round, *range(1, 10)])
+        assert flagged(verdict) == {0}
+
+
+def test_one_of_five_clients_cannot_outpull_the_rest():
+    rows = honest(5)
+    rows[0] = 4 * 5**0.5 * np.random.default_rng(1).normal(size=SIZE)
+    step = play(Thorn().seed(0), rows, counts=[10**6, 50, 50, 50, 50]).aggregate.numpy()
+    shares = np.linalg.lstsq(rows.T, step)[0] * np.linalg.norm(rows, axis=1)
+    assert shares[0] < 0.5 * shares[1:].sum()
