@@ -35,7 +35,8 @@ def result(folder: OutputFolder) -> dict[str, object]:
     settings, summary = folder.settings, folder.summary
     attack = f"{settings['attack']} by {settings['malicious']} of {settings['clients']} clients"
     lines: dict[str, object] = {
-        "Task": f"{settings['task']} ({settings['model']}), {summary['rounds']} rounds",
+        "Task": f"{settings['task']} ({settings['model']})",
+        "Rounds": str(summary["rounds"]),
         "Defence": settings["defense"],
         "Attack": attack if settings["malicious"] else "none",
         "Accuracy": percent(summary["accuracy"]),
