@@ -31,6 +31,8 @@ ATTACKS = Registry(
         "erode": "fedthorn.attacks.erode:Erode",
         "echo": "fedthorn.attacks.echo:Echo",
         "undertow": "fedthorn.attacks.undertow:Undertow",
+        "surge": "fedthorn.attacks.surge:Surge",
+        "backwash": "fedthorn.attacks.backwash:Backwash",
         "badnets": "fedthorn.attacks.backdoor:Backdoor",
         "model-replacement": "fedthorn.attacks.model_replacement:ModelReplacement",
         "dba": "fedthorn.attacks.dba:DBA",
