@@ -6,7 +6,6 @@ from torch import Tensor
 from fedthorn.aggregation import Updates
 from fedthorn.aggregation.thorn import Thorn
 from fedthorn.aggregation.thorn_evidence import MEASURES, Evidence, Measure
-from fedthorn.aggregation.thorn_limits import Limits
 from fedthorn.aggregation.thorn_records import BLANK
 
 
@@ -54,5 +53,10 @@ class WithoutSeniority(Thorn):
 
 
 class WithoutStride(Thorn):
-    def stride(self, shares: Tensor, evidence: Evidence, limits: Limits) -> Tensor:
+    def stride(self, shares: Tensor, evidence: Evidence) -> Tensor:
         return torch.ones_like(shares)
+
+
+class WithoutSteadying(Thorn):
+    def steady(self, step: Tensor) -> Tensor:
+        return step

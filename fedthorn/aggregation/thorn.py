@@ -18,8 +18,10 @@ from fedthorn.aggregation.updates import Updates
 
 DUPLICATE = 0.005  # of the usual cosine distance between two clients
 FLAG = 0.95  # the suspicion from which a client is named
-USUAL_BACKING = 0.35  # a quantile: under the median, which a large minority can raise
+USUAL_BACKING = 0.3  # a quantile: under the median, which a large minority can raise
 MOST_STRETCH = 2.0
+LEAST_PACE = 0.5
+REBOUND = -0.35  # the cosine of two steps in a row, below which training is overshooting
 
 
 class Thorn(Defense):
@@ -29,15 +31,19 @@ class Thorn(Defense):
     tasks. A client that nobody duplicates is a group of one.
     """
 
-    remembers = ("records",)
+    remembers = ("records", "last_step", "pace")
     reads_gram = True
     tracks_clients = True
 
     def __init__(self) -> None:
         self.records = Records()
+        self.last_step: Tensor | None = None
+        self.pace = 1.0
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        super().load_state_dict(state)
+        # What an earlier release did not keep starts afresh.
+        memory = Thorn().state_dict()["memory"] | state["memory"]
+        super().load_state_dict({**state, "memory": memory})
         self.records = Records({client: upgraded(each) for client, each in self.records.items()})
 
     def aggregate(self, updates: Updates) -> Verdict:
@@ -55,7 +61,7 @@ class Thorn(Defense):
         weights = self.thin_blocs(votes, evidence.cosines, limits.layer_pull) * limits.counts
         weights /= weights.sum(1, keepdim=True)
         shares = weights * limits.factors
-        shares *= self.stride(shares, evidence, limits)
+        shares *= self.stride(shares, evidence)
 
         # Only voters have a share.
         by_row = shares.new_zeros(len(shares), len(updates)).index_copy_(1, voters, shares)
@@ -63,7 +69,7 @@ class Thorn(Defense):
         layers = zip(by_row.to(updates.device, torch.float32), updates.layout.layers, strict=True)
         aggregate = torch.cat([share @ updates.columns(layer.span) for share, layer in layers])
         reasons = [explain(each, size, findings, limits) for each in group.tolist()]
-        return Verdict(aggregate, overall, reasons)
+        return Verdict(self.steady(aggregate), overall, reasons)
 
     def merge_duplicates(self, cosines: Tensor) -> Tensor:
         """Each client's group number. The updates in a group all point the same way."""
@@ -104,14 +110,22 @@ class Thorn(Defense):
         lookalikes = (alike.square() * _rivalry(pull)).sum(-1)
         return thinned.maximum(1 / lookalikes).minimum(votes)
 
-    def stride(self, shares: Tensor, evidence: Evidence, limits: Limits) -> Tensor:
+    def stride(self, shares: Tensor, evidence: Evidence) -> Tensor:
         """By how much each layer's step is lengthened, so that training cannot be stalled.
 
-        It makes up for the limits, and for updates that cancel more than unrelated ones would.
+        It makes up for updates that cancel more than unrelated ones would.
         """
         unrelated = (shares * evidence.norms).square().sum(1)
         actual = torch.einsum("li,lij,lj->l", shares, evidence.grams, shares).clamp(min=TINY)
-        return limits.shortfall * (unrelated / actual).sqrt().clamp(1, MOST_STRETCH)[:, None]
+        return (unrelated / actual).sqrt().clamp(1, MOST_STRETCH)[:, None]
+
+    def steady(self, step: Tensor) -> Tensor:
+        """The step, shortened while each undoes the last, as when attackers overdo honest pulls."""
+        if self.last_step is not None and self.last_step.shape == step.shape:
+            turn = torch.cosine_similarity(step, self.last_step.to(step), dim=0, eps=TINY).item()
+            self.pace = min(1.0, max(LEAST_PACE, self.pace * 2 ** (turn - REBOUND)))
+        self.last_step = step
+        return self.pace * step
 
 
 def choose_voters(updates: Updates, group: Tensor) -> Tensor:

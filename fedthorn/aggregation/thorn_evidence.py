@@ -26,6 +26,8 @@ MANY = 16
 """Fewer clients often fall into two camps, or stand out in one layer, by chance alone."""
 LONE_LAYER = 1.0
 """Deviations taken off a client's worst layer, since some layer is always the worst."""
+TELLING = 2.0
+"""The onset of a measure on which an attack shows far out, perhaps in one layer alone."""
 RIDGE = 0.02  # per client: above their own noise, below the directions that they share
 OPPOSED = 0.25  # of the usual agreement of signs, reversed
 HEFT_LIMIT = 2.0  # in median counts and norms
@@ -68,7 +70,7 @@ class Evidence:
             return torch.zeros_like(self.say)
         values = measure.take(self)
         above = values - _weighted_median(values, self.say)
-        if not measure.telling:
+        if measure.onset < TELLING:
             spread = 1.4826 * _weighted_median(above.abs(), self.say)
             return self.voices @ (above / (spread + LEAST_SPREAD))
         by_layer = above / (low_spread(values) + LEAST_SPREAD)
@@ -85,9 +87,7 @@ class Evidence:
 
         Of two opposed sides each looks wrong to the other, and only the heavier is a danger.
         """
-        sizes = torch.stack([self.updates.counts[self.rows], self.norms.norm(dim=0)])
-        pull = sizes.minimum(HEFT_LIMIT * sizes.median(1, keepdim=True).values).prod(0)
-        backing = self.voices @ (self.cosines.clamp(min=0) @ pull)
+        backing = self.voices @ self._backing
         trusted = backing @ self.say / self.say.sum()
         return (backing / trusted.clamp(min=TINY)).clamp(max=1) ** HEFT_POWER
 
@@ -133,6 +133,18 @@ class Evidence:
     def against_mean(self) -> Tensor:
         return -self.with_peers @ self.say
 
+    def unexplained_backing(self) -> Tensor:
+        """Honest blocs are closely tied to the others, for or against. Masked colluders are not."""
+        ties = self.cosines.square().sum(-1).clamp(min=1)
+        return (self._backing / ties).clamp(min=TINY).log()
+
+    @cached_property
+    def _backing(self) -> Tensor:
+        """The data times length that lies behind each row's direction."""
+        sizes = torch.stack([self.updates.counts[self.rows], self.norms.norm(dim=0)])
+        pull = sizes.minimum(HEFT_LIMIT * sizes.median(1, keepdim=True).values).prod(0)
+        return self.cosines.clamp(min=0) @ pull
+
     @cached_property
     def _kinship(self) -> Tensor:
         # A client's profile is its cosines with everyone else. Private noise shrinks a profile
@@ -162,8 +174,8 @@ class Evidence:
 class Measure:
     take: Callable[[Evidence], Tensor]
     words: str
-    telling: bool = True
-    """Whether an attack shows far out on it, perhaps in one layer, and not as a slight lean."""
+    onset: float = TELLING
+    """The deviations of a record that count for nothing: few, if a careful attack only leans."""
     takes_sides: bool = False
     """Whether it asks which camp a client is in, which takes many clients to tell."""
 
@@ -184,13 +196,19 @@ MEASURES = (
     Measure(
         Evidence.against_common_ground,
         "it works against what the trusted clients have in common",
-        telling=False,
+        onset=0.5,
         takes_sides=True,
     ),
     Measure(
         Evidence.against_mean,
         "it pulls against the trusted clients' mean",
-        telling=False,
+        onset=0.5,
+        takes_sides=True,
+    ),
+    Measure(
+        Evidence.unexplained_backing,
+        "it has more weight behind it than its ties to the others explain",
+        onset=0.8,
         takes_sides=True,
     ),
 )

@@ -8,16 +8,15 @@ from torch import Tensor
 from fedthorn.aggregation.thorn_evidence import TINY, leeway
 from fedthorn.aggregation.updates import Updates
 
-# Multiples of the trusted clients' median, for counts, norms and each layer's norm.
-LIMIT = 2.0
-PLAUSIBLE = 4.0
+# Multiples of the trusted clients' median, for counts, norms and each layer's norm. A tighter limit
+# does harm: it holds back the clients whose classes are under attack, and who pull hardest.
+LIMIT = 2.5
 OVERSIZED = 10.0
 
 LEAST_LAYER_LIMIT = 0.05  # of the whole update's median, for a layer that most clients leave alone
 SHORT = 0.5  # an update shorter than this cannot stand for the most data
 FRAMING_LIMIT = 3.0  # how far the trusted median may exceed everyone's
 MOST_PULL = 1 / 3  # of a round of median clients: among few, the other limits leave too much
-MOST_SHORTFALL = 1.4
 
 
 @dataclass(frozen=True)
@@ -31,8 +30,6 @@ class Limits:
     """Its count times its length, both as limited."""
     layer_pull: Tensor
     oversized: Tensor
-    shortfall: Tensor
-    """How much longer the mean update would be, had only implausible ones been limited."""
 
 
 def limit(updates: Updates, voters: Tensor, doubt: Tensor) -> Limits:
@@ -59,18 +56,10 @@ def limit(updates: Updates, voters: Tensor, doubt: Tensor) -> Limits:
     counts = counts.minimum(max(1, MOST_PULL * len(voters)) / allowed)
     longest = (slack * LIMIT * usual(by_layer)).maximum(LEAST_LAYER_LIMIT * usual(norms))
     factors = (allowed / lengths).minimum(longest / by_layer[:, voters])
-
-    loose_counts, loose_lengths = torch.stack([claims, lengths]).minimum(at_most(PLAUSIBLE))
-    shortfall = _mean(loose_lengths, loose_counts) / _mean(allowed, counts)
     return Limits(
         counts,
         factors,
         pull=counts * allowed,
         layer_pull=counts * factors * by_layer[:, voters],
         oversized=oversized,
-        shortfall=shortfall.clamp(1, MOST_SHORTFALL),
     )
-
-
-def _mean(values: Tensor, weights: Tensor) -> Tensor:
-    return values @ weights / weights.sum()

@@ -21,10 +21,7 @@ ABSENT_PEERS = 3
 NEVER_SUSPECT = 0.58
 """This share of the records has no suspicion at all, so a coalition cannot frame the majority."""
 
-# In deviations of a record from the others.
-TELLING_ONSET = 2.0
-LEANING_ONSET = 0.5
-CONTRARY_ONSET = 3.3
+CONTRARY_ONSET = 3.3  # in deviations of a record from the others
 STEEPNESS = 1.5  # suspicion is 1 − exp(−STEEPNESS · excess)
 SAY_POWER = 1.5  # a suspect loses its say faster than its vote
 LEAST_TRUST = 0.01
@@ -98,8 +95,7 @@ def _compare(means: Tensor, evidence: Evidence, alone: Tensor) -> Findings:
     spread = low_spread(means) + evidence.natural_spread()
     standing = (means - means.median(1, keepdim=True).values) / spread
 
-    onsets = [TELLING_ONSET if each.telling else LEANING_ONSET for each in MEASURES]
-    excess = (standing - standing.new_tensor(onsets)[:, None]).clamp(min=0)
+    excess = (standing - standing.new_tensor([[each.onset] for each in MEASURES])).clamp(min=0)
     excess[torch.tensor([each.takes_sides for each in MEASURES]), present] *= evidence.heft()
     total = excess.sum(0)
     total = (total - total.quantile(NEVER_SUSPECT)).clamp(min=0)

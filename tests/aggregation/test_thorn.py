@@ -102,7 +102,8 @@ def test_poison_in_one_small_layer_is_held_to_that_layers_size():
     bias = slice(3000, 3060)
     rows[0, bias] = 20
     moved = play(Thorn().seed(0), rows).aggregate.numpy()[bias] - rows[1:, bias].mean(0)
-    assert np.linalg.norm(moved) < 4 / 32 * np.median(np.linalg.norm(rows[:, bias], axis=1))
+    along_poison = moved.sum() / 60**0.5
+    assert along_poison < 3 / 32 * np.median(np.linalg.norm(rows[:, bias], axis=1))
 
 
 def test_newcomers_count_for_little_unless_everyone_is_new():
@@ -204,10 +205,10 @@ def test_updates_that_cancel_the_mean_do_not_stall_the_step():
 
 def test_records_of_five_measures_are_kept_whole():
     state = Thorn().state_dict()
-    state["memory"]["records"] = {7: [1.0, 2.0, 3.0, 4.0, 5.0, 1.8, 0.9]}
+    state["memory"] = {"records": {7: [1.0, 2.0, 3.0, 4.0, 5.0, 1.8, 0.9]}}
     thorn = Thorn()
     thorn.load_state_dict(state)
-    assert thorn.records == {7: [1.0, 2.0, 3.0, 4.0, 5.0, 0.0, 0.0, 1.8, 0.9]}
+    assert thorn.records == {7: [1.0, 2.0, 3.0, 4.0, 5.0, 0.0, 0.0, 0.0, 1.8, 0.9]}
     assert thorn.records.trust([7, 8]).tolist() == pytest.approx([0.1**1.5, 1])
 
 
@@ -238,3 +239,10 @@ def test_one_of_five_clients_cannot_outpull_the_rest():
     step = play(Thorn().seed(0), rows, counts=[10**6, 50, 50, 50, 50]).aggregate.numpy()
     shares = np.linalg.lstsq(rows.T, step)[0] * np.linalg.norm(rows, axis=1)
     assert shares[0] < 0.5 * shares[1:].sum()
+
+
+def test_steps_that_undo_each_other_are_shortened_until_they_stop():
+    thorn, rows = Thorn().seed(0), honest(8)
+    signs = [1, -1, 1, -1, -1, -1]
+    lengths = np.array([play(thorn, sign * rows).aggregate.norm() for sign in signs])
+    assert lengths / lengths[0] == pytest.approx([1, 2**-0.65, 0.5, 0.5, 1, 1], rel=0.02)
