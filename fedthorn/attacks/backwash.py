@@ -8,8 +8,8 @@ from torch.nn.functional import normalize
 
 from fedthorn.aggregation import Updates
 from fedthorn.aggregation.bound import NORM_LIMIT, cap_counts
-from fedthorn.attacks.base import Attack, View, rescaled
-from fedthorn.attacks.erode import CLAIMED_MEDIANS, TINY, _server_update
+from fedthorn.attacks.base import Attack, View, rescaled, unit_rows
+from fedthorn.attacks.erode import CLAIMED_MEDIANS, servers_update
 from fedthorn.attacks.undertow import COUNT_LIMIT
 from fedthorn.errors import require
 
@@ -43,13 +43,13 @@ class Backwash(Attack):
         self.trend: Tensor | None = None
 
     def craft(self, view: View) -> Tensor:
-        honest = view.known.select(view.others) if view.others else view.known
+        honest = view.honest
         shares = normalize(cap_counts(honest.counts, COUNT_LIMIT), p=1, dim=0).to(honest.values)
-        trend = shares @ normalize(honest.values, dim=1, eps=TINY)
+        trend = shares @ unit_rows(honest.values)
         self.trend = trend if self.trend is None else trend + self.memory * self.trend
 
         usual = view.known.norms().median().item()
-        if self.cover == "server" and (own := _server_update(view)) is not None:
+        if self.cover == "server" and (own := servers_update(view)) is not None:
             along = rescaled(own, 1.0)
             return SWAMPING * usual * (along - _across(self.trend, along, self.dose))
 

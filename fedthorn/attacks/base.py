@@ -67,6 +67,11 @@ class View:
         own = set(self.own.clients)
         return [row for row, client in enumerate(self.known.clients) if client not in own]
 
+    @cached_property
+    def honest(self) -> Updates:
+        """The others' updates or, under partial knowledge, the attackers' own in their place."""
+        return self.known.select(self.others) if self.others else self.known
+
     def blank(self) -> Tensor:
         """An uninitialised row for each attacker, which is quicker to fill than `empty_like`'s."""
         return empty_rows(len(self.own), self.own.layout.size, self.own.device)
@@ -122,6 +127,10 @@ def rescaled(vector: Tensor, norm: float) -> Tensor:
     """`norm` times the unit vector along `vector`. A zero vector stays zero."""
     current = length(vector)
     return (vector / current).mul_(norm) if current > 0 else torch.zeros_like(vector)
+
+
+def unit_rows(rows: Tensor) -> Tensor:
+    return torch.nn.functional.normalize(rows, dim=1, eps=1e-30)
 
 
 def largest(vector: Tensor, share: float) -> Tensor:

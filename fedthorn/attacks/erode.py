@@ -57,7 +57,7 @@ class Erode(Attack):
         push = self._erasure(view) if self.goal == "erase" else -view.std * view.mean.sign()
         if self.cover == "scatter":
             cover = usual * self._scatter(view)
-        elif self.cover == "server" and (own := _server_update(view)) is not None:
+        elif self.cover == "server" and (own := servers_update(view)) is not None:
             # At right angles to the server's update, the push costs the least trust.
             along = rescaled(own, 1.0)
             push -= (push @ along) * along
@@ -99,7 +99,7 @@ def _output_layer(view: View) -> Layer:
     return next((each for each in reversed(layers) if len(each.shape) > 1), layers[-1])
 
 
-def _server_update(view: View) -> Tensor | None:
+def servers_update(view: View) -> Tensor | None:
     if view.defense is None:
         return None
     defense = detached(view.defense, view.own.model, view.own.round)

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from fedthorn.attacks.base import Attack, View, largest, shared_draws
+from fedthorn.attacks.base import Attack, View, largest, shared_draws, unit_rows
 from fedthorn.attacks.rehearsal import Rehearsal
 
 Goal = Literal["lower", "reverse", "erase", "drift"]
@@ -43,8 +43,8 @@ class Stealth(Attack):
 
     def craft(self, view: View) -> Tensor:
         signs = self._signs(view)
-        covers = _unit(view.own.values)
-        poisons = _unit(self._poisons(view, signs))
+        covers = unit_rows(view.own.values)
+        poisons = unit_rows(self._poisons(view, signs))
         overlap = (covers * poisons).sum(1).double().cpu()
         usual_length = view.known.norms().median()
         rehearsal = Rehearsal(view, torch.cat([covers, poisons]), int(self.rng.integers(2**63)))
@@ -91,7 +91,3 @@ class Stealth(Attack):
                 excess = (poisons[:, layer.span] @ weights) / (filler @ weights).clamp(min=1e-30)
                 poisons[:, layer.span] -= excess[:, None] * filler
         return poisons.expand(len(view.own), -1)
-
-
-def _unit(rows: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(rows, dim=1, eps=1e-30)

@@ -6,17 +6,17 @@ import torch
 from torch import Tensor
 
 from fedthorn.aggregation import Updates
-from fedthorn.attacks.base import View, largest, rescaled
-from fedthorn.attacks.undertow import KEPT, Undertow, _regrowth, _unit
+from fedthorn.attacks.base import View, rescaled, unit_rows
+from fedthorn.attacks.undertow import Undertow
+from fedthorn.core.layout import Layer
 
 RIDGE = 0.6  # Thorn's, in a round of thirty
 
 
 class Surge(Undertow):
-    """Wear undertow's noise masks, at the greatest length and count that Thorn finds plausible.
+    """Wear undertow's noise masks, and take all the length and count that a defence allows.
 
-    Thorn limits such updates, but lengthens its step to make up for the limits and for masks
-    that cancel. The push opposes nothing that the honest clients agree on, so it is not suspected.
+    The push opposes nothing that the honest clients agree on, so it looks like one more class.
 
     Args:
         goal: "overshoot" pushes along the line on which the honest updates differ most, to the
@@ -42,39 +42,29 @@ class Surge(Undertow):
         self.goal = goal
         self.count = count
 
-    def craft(self, view: View) -> Tensor:
-        honest = view.known.select(view.others) if view.others else view.known
-        aim, sent = self._aim(honest), view.blank()
-        for layer in view.own.layout.layers:
-            span = layer.span
-            peers, rows = honest.values[:, span], _unit(view.own.values[:, span])
-            if len(layer.shape) > 1:
-                push = aim[span] * largest(aim[span], self.share)
-                if self.goal == "trend":
-                    common = _common_ground(peers)
-                    push -= (push @ common).clamp(max=0) * common
-                poisoned = KEPT * rows + rescaled(push, self.dose)
-                poisoned += _regrowth(poisoned, rows, peers, view.own.global_weights[span])
-                room = (1 - poisoned.square().sum(1).mean()).clamp(min=0).sqrt()
-                rows = poisoned + room * self._masks(poisoned, view.std[span])
-            sent[:, span] = self.length * peers.norm(dim=1).median() * rows
-        return sent
+    def aim(self, honest: Updates) -> Tensor:
+        if self.goal == "trend":
+            return super().aim(honest)
+        units = unit_rows(honest.values)
+        line: Tensor = torch.linalg.eigh(honest.cosines()).eigenvectors[:, -1].to(units) @ units
+        return line * (line @ (self.victims(honest) @ units)).sign()
+
+    def push(self, aim: Tensor, peers: Tensor) -> Tensor:
+        push = super().push(aim, peers)
+        if self.goal == "trend":
+            common = _common_ground(peers)
+            push -= (push @ common).clamp(max=0) * common
+        return push
+
+    def length_of(self, layer: Layer, view: View) -> float:
+        return self.length
 
     def claim(self, view: View) -> Tensor:
         return (self.count * view.known.counts.median()).expand(len(view.own))
 
-    def _aim(self, honest: Updates) -> Tensor:
-        units = _unit(honest.values)
-        mean = self._victims(honest) @ units
-        if self.goal == "trend":
-            self.trend = mean if self.trend is None else mean + self.memory * self.trend
-            return -self.trend
-        line: Tensor = torch.linalg.eigh(honest.cosines()).eigenvectors[:, -1].to(units) @ units
-        return line * (line @ mean).sign()
-
 
 def _common_ground(peers: Tensor) -> Tensor:
     """The unit vector that helps all these updates alike: the ridge regression of 1 on them."""
-    units = _unit(peers)
+    units = unit_rows(peers)
     ridged = units @ units.T + RIDGE * torch.eye(len(units)).to(units)
     return rescaled(torch.linalg.solve(ridged, units.new_ones(len(units))) @ units, 1.0)

@@ -7,12 +7,13 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedthorn.aggregation import Updates
-from fedthorn.attacks.base import Attack, View, largest, rescaled
+from fedthorn.attacks.base import Attack, View, largest, rescaled, unit_rows
+from fedthorn.core.layout import Layer
 from fedthorn.errors import require
 
 CLAIMED_MEDIANS = 2
 COUNT_LIMIT = 1.5  # in median counts, so that no one honest client is the trend
-LAYER_LIMIT = 2.0  # Thorn's, in median norms of the layer
+NARROW_LENGTH = 2.0  # of the other matrices, which add little to the update's length
 KEPT = 0.35  # of a layer's length: the member's own update, which gives it honest signs
 LOW_QUANTILE = 0.25  # of the honest cosines with the model
 HOLDER = 0.3  # of the last layer's length: what a client that holds a class gives its bias
@@ -59,34 +60,44 @@ class Undertow(Attack):
         self.trend: Tensor | None = None
 
     def craft(self, view: View) -> Tensor:
-        honest = view.known.select(view.others) if view.others else view.known
-        trend = self._victims(honest) @ _unit(honest.values)
-        self.trend = trend if self.trend is None else trend + self.memory * self.trend
-
-        sent, layers = view.blank(), view.own.layout.layers
-        widest = max(layers, key=lambda layer: layer.stop - layer.start)
-        for layer in layers:
+        aim, sent = self.aim(view.honest), view.blank()
+        for layer in view.own.layout.layers:
             span = layer.span
-            peers, rows = honest.values[:, span], _unit(view.own.values[:, span])
+            peers, rows = view.honest.values[:, span], unit_rows(view.own.values[:, span])
             # Biases are too few to hide a push in.
             if len(layer.shape) > 1:
-                push = -self.trend[span] * largest(self.trend[span], self.share)
-                poisoned = KEPT * rows + rescaled(push, self.dose)
-                poisoned += _regrowth(poisoned, rows, peers, view.own.global_weights[span])
-                length = self.length if layer is widest else LAYER_LIMIT
-                room = (1 - poisoned.square().sum(1).mean()).clamp(min=0).sqrt()
-                rows = length * (poisoned + room * self._masks(poisoned, view.std[span]))
-            sent[:, span] = peers.norm(dim=1).median() * rows
+                rows, own = KEPT * rows + rescaled(self.push(aim[span], peers), self.dose), rows
+                rows += _regrowth(rows, own, peers, view.own.global_weights[span])
+                room = (1 - rows.square().sum(1).mean()).clamp(min=0).sqrt()
+                rows += room * self._masks(rows, view.std[span])
+            sent[:, span] = self.length_of(layer, view) * peers.norm(dim=1).median() * rows
         return sent
+
+    def aim(self, honest: Updates) -> Tensor:
+        """The way that the model is to be pushed."""
+        mean = self.victims(honest) @ unit_rows(honest.values)
+        self.trend = mean if self.trend is None else mean + self.memory * self.trend
+        return -self.trend
+
+    def push(self, aim: Tensor, peers: Tensor) -> Tensor:
+        """The part of one layer's aim that is sent."""
+        return aim * largest(aim, self.share)
+
+    def length_of(self, layer: Layer, view: View) -> float:
+        """In the layer's median norms."""
+        if len(layer.shape) < 2:
+            return 1.0
+        widest = max(view.own.layout.layers, key=lambda each: each.stop - each.start)
+        return self.length if layer is widest else NARROW_LENGTH
 
     def claim(self, view: View) -> Tensor:
         return (CLAIMED_MEDIANS * view.known.counts.median()).expand(len(view.own))
 
-    def _victims(self, honest: Updates) -> Tensor:
+    def victims(self, honest: Updates) -> Tensor:
         """Each honest client's share in the trend that is opposed."""
         counts = honest.counts.clamp(max=COUNT_LIMIT * honest.counts.median()).to(honest.values)
         if self.every:
-            class_biases = _unit(honest.values[:, honest.layout.layers[-1].span])
+            class_biases = unit_rows(honest.values[:, honest.layout.layers[-1].span])
             counts = counts * (class_biases[:, :: self.every].sum(1) - HOLDER).clamp(min=0)
         return normalize(counts, p=1, dim=0)
 
@@ -94,25 +105,20 @@ class Undertow(Attack):
         """A unit vector for each member. Partners' masks sum to zero."""
         members = len(rows)
         if self.mask == "noise":
-            own = _unit(self.randn_like(rows) * spread)
+            own = unit_rows(self.randn_like(rows) * spread)
         else:
             idle = spread.topk(min(members, len(spread)), largest=False).indices
-            own = torch.zeros_like(rows).index_copy_(
-                1, idle, torch.eye(members, len(idle)).to(rows)
-            )
+            own = torch.zeros_like(rows)
+            own[:, idle] = torch.eye(members, len(idle)).to(rows)
         # Members are paired off, and an odd one out joins the last pair.
         team = (torch.arange(members) // 2).clamp(max=max(members // 2 - 1, 0))
         together = (team[:, None] == team).to(rows)
-        return _unit(torch.eye(members).to(rows) - together / together.sum(1)) @ own
+        return unit_rows(torch.eye(members).to(rows) - together / together.sum(1)) @ own
 
 
 def _regrowth(rows: Tensor, own: Tensor, peers: Tensor, weights: Tensor) -> Tensor:
     """What lifts each row's part along the model to a low honest value, where `own` is large."""
     model = rescaled(weights, 1.0)
-    shortfall = ((_unit(peers) @ model).quantile(LOW_QUANTILE) - rows @ model).clamp(min=0)
+    shortfall = ((unit_rows(peers) @ model).quantile(LOW_QUANTILE) - rows @ model).clamp(min=0)
     filler = own.abs() * model
     return (shortfall / (filler @ model).clamp(min=TINY))[:, None] * filler
-
-
-def _unit(rows: Tensor) -> Tensor:
-    return normalize(rows, dim=1, eps=TINY)

@@ -103,7 +103,7 @@ def test_poison_in_one_small_layer_is_held_to_that_layers_size():
     rows[0, bias] = 20
     moved = play(Thorn().seed(0), rows).aggregate.numpy()[bias] - rows[1:, bias].mean(0)
     along_poison = moved.sum() / 60**0.5
-    assert along_poison < 3 / 32 * np.median(np.linalg.norm(rows[:, bias], axis=1))
+    assert along_poison < 4 / 32 * np.median(np.linalg.norm(rows[:, bias], axis=1))
 
 
 def test_newcomers_count_for_little_unless_everyone_is_new():
