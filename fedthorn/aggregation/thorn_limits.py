@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedthorn.aggregation.thorn_evidence import TINY, leeway
+from fedthorn.aggregation.thorn_evidence import MANY, TINY, leeway
 from fedthorn.aggregation.updates import Updates
 
 # Multiples of the trusted clients' median, for counts, norms and each layer's norm. A tighter limit
@@ -16,7 +16,8 @@ OVERSIZED = 10.0
 LEAST_LAYER_LIMIT = 0.05  # of the whole update's median, for a layer that most clients leave alone
 SHORT = 0.5  # an update shorter than this cannot stand for the most data
 FRAMING_LIMIT = 3.0  # how far the trusted median may exceed everyone's
-MOST_PULL = 1 / 3  # of a round of median clients: among few, the other limits leave too much
+# Shares of a round of median clients. Among few, one update at both limits would outweigh the rest.
+MOST_PULL, MOST_PULL_AMONG_FEW = 1 / 3, 1 / 5
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,8 @@ def limit(updates: Updates, voters: Tensor, doubt: Tensor) -> Limits:
 
     allowed = lengths.minimum(at_most(slack * LIMIT))
     counts = claims.minimum(at_most(LIMIT) * (lengths / SHORT).clamp(max=1))
-    counts = counts.minimum(max(1, MOST_PULL * len(voters)) / allowed)
+    share = MOST_PULL if len(voters) >= MANY else MOST_PULL_AMONG_FEW
+    counts = counts.minimum(max(1, share * len(voters)) / allowed)
     longest = (slack * LIMIT * usual(by_layer)).maximum(LEAST_LAYER_LIMIT * usual(norms))
     factors = (allowed / lengths).minimum(longest / by_layer[:, voters])
     return Limits(
