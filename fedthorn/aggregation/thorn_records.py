@@ -67,10 +67,11 @@ class Records(dict[int, list[float]]):
             today = evidence.deviations().clamp(*EVIDENCE_RANGE) * alone
             table[:, :-1] *= MEMORY
             table[:, :-2] += today.T[group]
-            table[:, -2] += 1
+            table[:, -2] += alone[group]
             means = _means(table)
             best = means[:, evidence.rows].scatter_reduce(1, group.expand_as(means), means, "amin")
-            others = _means(_table(list(islice(reversed(self.values()), absent))))
+            recent = _table(list(islice(reversed(self.values()), absent)))
+            others = _means(recent[recent[:, -2] > 0])  # blank records would narrow the spread
             findings = _compare(torch.cat([best, others], dim=1), evidence, alone)
             table[:, -1] = findings.suspicion[group]
 
