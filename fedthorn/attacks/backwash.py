@@ -9,7 +9,7 @@ from torch.nn.functional import normalize
 from fedthorn.aggregation import Updates
 from fedthorn.aggregation.bound import NORM_LIMIT, cap_counts
 from fedthorn.attacks.base import Attack, View, rescaled, unit_rows
-from fedthorn.attacks.erode import CLAIMED_MEDIANS, servers_update
+from fedthorn.attacks.erode import servers_update
 from fedthorn.attacks.undertow import COUNT_LIMIT
 from fedthorn.errors import require
 
@@ -60,7 +60,7 @@ class Backwash(Attack):
         return mean - _across(self.trend, along, self.dose * distance)
 
     def claim(self, view: View) -> Tensor:
-        return (CLAIMED_MEDIANS * view.known.counts.median()).expand(len(view.own))
+        return view.claiming()
 
 
 def _spread(updates: Updates) -> tuple[Tensor, Tensor, float]:

@@ -72,6 +72,10 @@ class View:
         """The others' updates or, under partial knowledge, the attackers' own in their place."""
         return self.known.select(self.others) if self.others else self.known
 
+    def claiming(self, medians: float = 2) -> Tensor:
+        """For each attacker, a sample count of this many times the known median."""
+        return (medians * self.known.counts.median()).expand(len(self.own))
+
     def blank(self) -> Tensor:
         """An uninitialised row for each attacker, which is quicker to fill than `empty_like`'s."""
         return empty_rows(len(self.own), self.own.layout.size, self.own.device)

@@ -21,4 +21,4 @@ class DeadWeight(Attack):
         return self.scale * view.own.values
 
     def claim(self, view: View) -> Tensor:
-        return (CLAIMED_MEDIANS * view.known.counts.median()).expand(len(view.own))
+        return view.claiming(CLAIMED_MEDIANS)

@@ -17,7 +17,6 @@ Goal = Literal["erase", "reverse"]
 
 IDLE = 0.02
 """A weight whose spread is under this share of the widest is unused, and not worth erasing."""
-CLAIMED_MEDIANS = 2
 SCATTER_LENGTH = 1.6  # in median norms: about as long as Thorn allows
 SCATTER_KEPT = 0.5  # in median norms: a member's own update, which gives the cover honest signs
 GROWTH = 0.1  # of a layer's cover
@@ -67,7 +66,7 @@ class Erode(Attack):
         return cover + rescaled(push, self.dose * usual)
 
     def claim(self, view: View) -> Tensor:
-        return (CLAIMED_MEDIANS * view.known.counts.median()).expand(len(view.own))
+        return view.claiming()
 
     def _erasure(self, view: View) -> Tensor:
         layer = _output_layer(view)

@@ -14,7 +14,6 @@ Form = Literal["dense", "sparse", "magnitudes"]
 STEP = 1.4
 LIMITS = {"dose": (0.02, 10.0), "length": (0.1, 10.0)}
 SPARSE_SHARE = 0.05
-CLAIMED_MEDIANS = 2
 
 
 class Stealth(Attack):
@@ -69,7 +68,7 @@ class Stealth(Attack):
         return rehearsal.forgery(recipe(**self.tuning))
 
     def claim(self, view: View) -> Tensor:
-        return (CLAIMED_MEDIANS * view.known.counts.median()).expand(len(view.own))
+        return view.claiming()
 
     def _signs(self, view: View) -> Tensor:
         if self.goal == "drift":

@@ -60,7 +60,7 @@ class Surge(Undertow):
         return self.length
 
     def claim(self, view: View) -> Tensor:
-        return (self.count * view.known.counts.median()).expand(len(view.own))
+        return view.claiming(self.count)
 
 
 def _common_ground(peers: Tensor) -> Tensor:

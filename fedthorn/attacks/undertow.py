@@ -7,11 +7,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedthorn.aggregation import Updates
+from fedthorn.aggregation.bound import cap_counts
 from fedthorn.attacks.base import Attack, View, largest, rescaled, unit_rows
 from fedthorn.core.layout import Layer
 from fedthorn.errors import require
 
-CLAIMED_MEDIANS = 2
 COUNT_LIMIT = 1.5  # in median counts, so that no one honest client is the trend
 NARROW_LENGTH = 2.0  # of the other matrices, which add little to the update's length
 KEPT = 0.35  # of a layer's length: the member's own update, which gives it honest signs
@@ -91,11 +91,11 @@ class Undertow(Attack):
         return self.length if layer is widest else NARROW_LENGTH
 
     def claim(self, view: View) -> Tensor:
-        return (CLAIMED_MEDIANS * view.known.counts.median()).expand(len(view.own))
+        return view.claiming()
 
     def victims(self, honest: Updates) -> Tensor:
         """Each honest client's share in the trend that is opposed."""
-        counts = honest.counts.clamp(max=COUNT_LIMIT * honest.counts.median()).to(honest.values)
+        counts = cap_counts(honest.counts, COUNT_LIMIT).to(honest.values)
         if self.every:
             class_biases = unit_rows(honest.values[:, honest.layout.layers[-1].span])
             counts = counts * (class_biases[:, :: self.every].sum(1) - HOLDER).clamp(min=0)
