@@ -20,10 +20,10 @@ import torch
 from torch import Tensor
 
 from fedthorn.aggregation import Updates, build_defense
-from fedthorn.aggregation.kernels import empty_rows
+from fedthorn.aggregation.kernels.linear import empty_rows
 from fedthorn.catalog import DEFENSES, ORACLE, STAGES
 from fedthorn.core.layout import Layout, Model
-from fedthorn.runs.offline import SWITCHES
+from fedthorn.core.offline import SWITCHES
 from fedthorn.tasks import models
 
 Clock = Callable[[], float]

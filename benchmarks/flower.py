@@ -20,8 +20,8 @@ from pathlib import Path
 
 import psutil
 
+from fedthorn.core.offline import offline_environment
 from fedthorn.runs.folder import OutputFolder
-from fedthorn.runs.offline import offline_environment
 
 ROOT = Path(__file__).parents[1]
 TASK = "benchmarks.training:random_task(model=mlp)"

@@ -28,7 +28,7 @@ from torch import Tensor, nn
 
 from fedthorn.leakage import TableEncoder, Training, client_update, reconstruct, score
 from fedthorn.leakage.attack import pose
-from fedthorn.leakage.tableak import TABLEAK
+from fedthorn.leakage.matching.tableak import TABLEAK
 from fedthorn.tasks.tables import Table, load_table
 
 Figures = dict[str, float]

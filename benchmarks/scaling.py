@@ -21,10 +21,10 @@ import torch
 from fedthorn.catalog import TASKS
 from fedthorn.errors import FedthornError
 from fedthorn.experiments import run, sweep
-from fedthorn.experiments.local import LocalEngine
 from fedthorn.federation.federation import Federation
+from fedthorn.federation.local_engine import LocalEngine
 from fedthorn.runs.folder import Row
-from fedthorn.runs.settings import RunSettings
+from fedthorn.settings.federation import RunSettings
 
 Times = dict[str, float]
 

@@ -20,12 +20,13 @@ import torch
 from torch import Tensor, nn
 
 from fedthorn.core.layout import Model
-from fedthorn.experiments.local import LocalEngine, run_locally
 from fedthorn.federation.federation import Federation
-from fedthorn.runs.settings import RunSettings
-from fedthorn.tasks import Examples, Recipe, Task, cifar, fashion_mnist, harbox, shakespeare
-from fedthorn.tasks.job import Job, Trained
-from fedthorn.tasks.training import Trainer
+from fedthorn.federation.local_engine import LocalEngine, run_locally
+from fedthorn.settings.federation import RunSettings
+from fedthorn.tasks import Examples, Recipe, Task
+from fedthorn.tasks.datasets import cifar, fashion_mnist, harbox, shakespeare
+from fedthorn.training.job import Job, Trained
+from fedthorn.training.trainer import Trainer
 
 RECIPES = {**fashion_mnist.RECIPES, **cifar.RECIPES, **harbox.RECIPES, **shakespeare.RECIPES}
 DATASETS = {  # The shape of an input, the classes, and the training and test rows.

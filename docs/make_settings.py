@@ -5,13 +5,13 @@ from pathlib import Path
 from pydantic.fields import FieldInfo
 
 from fedthorn.cli.flags import metavar
-from fedthorn.runs.audit_settings import AuditSettings
-from fedthorn.runs.options import Options, choices, describe
-from fedthorn.runs.privacy_settings import NODE_PREFIX, SitePrivacy
-from fedthorn.runs.reconstruct_options import ReconstructSettings
-from fedthorn.runs.settings import RunSettings
-from fedthorn.runs.study_settings import StudySettings
-from fedthorn.runs.sweep_options import Placement
+from fedthorn.settings.audit import AuditSettings
+from fedthorn.settings.federation import RunSettings
+from fedthorn.settings.options import Options, choices, describe
+from fedthorn.settings.placement import Placement
+from fedthorn.settings.privacy import NODE_PREFIX, SitePrivacy
+from fedthorn.settings.reconstruction import ReconstructSettings
+from fedthorn.settings.study import StudySettings
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\

@@ -10,7 +10,7 @@ import psutil
 import pytest
 from hypothesis import settings
 
-from fedthorn.runs.offline import offline_environment
+from fedthorn.core.offline import offline_environment
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 

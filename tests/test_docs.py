@@ -18,8 +18,8 @@ import typer
 from markdown_it import MarkdownIt
 
 from fedthorn.cli import app
-from fedthorn.runs.options import AUTO
-from fedthorn.runs.settings import RunSettings
+from fedthorn.settings.federation import RunSettings
+from fedthorn.settings.options import AUTO
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from fedthorn.aggregation import Updates
-from fedthorn.aggregation.thorn import Thorn
-from fedthorn.aggregation.thorn_evidence import MEASURES, Evidence, Measure
-from fedthorn.aggregation.thorn_records import BLANK
+from fedthorn.aggregation.thorn.evidence import MEASURES, Evidence, Measure
+from fedthorn.aggregation.thorn.records import BLANK
+from fedthorn.aggregation.thorn.rule import Thorn
 
 
 class Blinkered(Evidence):

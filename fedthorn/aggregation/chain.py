@@ -7,8 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from fedthorn.aggregation.base import Defense, Stage, Step, Verdict
-from fedthorn.aggregation.bound import Bound
-from fedthorn.aggregation.fedavg import FedAvg
+from fedthorn.aggregation.rules.fedavg import FedAvg
+from fedthorn.aggregation.stages.bound import Bound
 from fedthorn.aggregation.updates import Updates
 from fedthorn.catalog import DEFENSES, STAGES
 from fedthorn.catalog.defenses import parse_defense

@@ -11,8 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedthorn.aggregation import kernels
-from fedthorn.aggregation.kernels import squared_norms
+from fedthorn.aggregation.kernels import linear
+from fedthorn.aggregation.kernels.linear import squared_norms
 from fedthorn.core.layout import Layer, Layout, Model
 
 Array = TypeVar("Array", Tensor, NDArray[np.float32])
@@ -95,9 +95,9 @@ class Updates:
         """The coordinates of one layer, or of all, in blocks: wider if they are only read."""
         start, stop = (0, self.layout.size) if layer is None else (layer.start, layer.stop)
         if self._rows.is_cpu and not copying:
-            return kernels.spans(start, stop, kernels.CPU_STREAM)
-        block = kernels.CPU_BLOCK if self._rows.is_cpu else kernels.GPU_BLOCK
-        return kernels.spans(start, stop, block // max(len(self._rows), 1))
+            return linear.spans(start, stop, linear.CPU_STREAM)
+        block = linear.CPU_BLOCK if self._rows.is_cpu else linear.GPU_BLOCK
+        return linear.spans(start, stop, block // max(len(self._rows), 1))
 
     def total(self, part: Callable[[slice], Tensor], layer: Layer | None = None) -> Tensor:
         """Σ part(span) over `spans`, in float64. It stays on the device, so no one waits for it."""
@@ -113,7 +113,7 @@ class Updates:
         weights = weights.double()
         if self._mix is not None:
             weights = weights @ self.mix
-        return kernels.weighted_sum(weights.to(self._rows), self._rows)
+        return linear.weighted_sum(weights.to(self._rows), self._rows)
 
     def mean(self) -> Tensor:
         return self.combine(torch.full((len(self),), 1 / len(self), dtype=torch.float64))
@@ -184,7 +184,7 @@ class Updates:
         """A copy of some clients' updates, or the same clients with other `values`."""
         rows = list(rows)
         if values is None:
-            values = kernels.empty_rows(len(rows), self.layout.size, self.device).to(self._rows)
+            values = linear.empty_rows(len(rows), self.layout.size, self.device).to(self._rows)
             for span, block in self.blocks():
                 values[:, span] = block[rows]
         return Updates(
@@ -203,7 +203,7 @@ class Updates:
         """These layers' Gram matrices of the rows as sent, in one transfer from the device."""
 
         def part(span: slice) -> Tensor:
-            return kernels.gram(self._rows[:, span])
+            return linear.gram(self._rows[:, span])
 
         spans = {
             new: self.spans(new, copying=False) for new in layers if new not in self._row_grams
@@ -212,7 +212,7 @@ class Updates:
             every = list(chain.from_iterable(spans.values()))
             on_cpu = self._rows.is_cpu
             parts = iter(
-                kernels.in_threads(part, every, len(self._rows)) if on_cpu else map(part, every)
+                linear.in_threads(part, every, len(self._rows)) if on_cpu else map(part, every)
             )
             grams = torch.stack([_total(islice(parts, len(own))) for own in spans.values()]).cpu()
             for layer, gram in zip(spans, grams, strict=True):

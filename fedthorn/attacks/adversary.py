@@ -14,8 +14,8 @@ from fedthorn.catalog import Spec
 from fedthorn.core.layout import Model
 from fedthorn.core.state import Stateful
 from fedthorn.tasks import Task
-from fedthorn.tasks.job import Job
-from fedthorn.tasks.training import Trainer
+from fedthorn.training.job import Job
+from fedthorn.training.trainer import Trainer
 
 ALIASES_PER_ROUND = 2**32
 """Round t's aliases start at t times this, far above the number of any client of a run."""

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from fedthorn.aggregation import Defense, Updates
-from fedthorn.aggregation.kernels import empty_rows, kth_smallest
+from fedthorn.aggregation.kernels.linear import empty_rows, kth_smallest
 from fedthorn.core.layout import Model
 from fedthorn.core.state import Stateful
 from fedthorn.tasks import Task
-from fedthorn.tasks.job import Job
-from fedthorn.tasks.training import Trainer
+from fedthorn.training.job import Job
+from fedthorn.training.trainer import Trainer
 
 Knowledge = Literal["partial", "full"]
 Direction = Literal["std", "mean", "sign"]

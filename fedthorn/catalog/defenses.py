@@ -6,43 +6,46 @@ from fedthorn.errors import require
 ORACLE = "oracle"
 """FedAvg in a run that leaves the attackers out: the line no real defence should beat."""
 
+ESTIMATORS = "fedthorn.aggregation.rules.estimators"
+DETECTORS = "fedthorn.aggregation.rules.detectors"
+
 DEFENSES = Registry(
     "defense",
     {
-        "fedavg": "fedthorn.aggregation.fedavg:FedAvg",
-        ORACLE: "fedthorn.aggregation.fedavg:FedAvg",
-        "thorn": "fedthorn.aggregation.thorn:Thorn",
-        "fedrola-lasi": "fedthorn.aggregation.fedrola:FedRoLA(index=lasi)",
-        "fedrola-pcsi": "fedthorn.aggregation.fedrola:FedRoLA(index=pcsi)",
-        "krum": "fedthorn.aggregation.krum:Krum",
-        "multi-krum": "fedthorn.aggregation.krum:MultiKrum",
-        "bulyan": "fedthorn.aggregation.bulyan:Bulyan",
-        "trimmed-mean": "fedthorn.aggregation.trimmed_mean:TrimmedMean",
-        "median": "fedthorn.aggregation.trimmed_mean:Median",
-        "geometric-median": "fedthorn.aggregation.geometric_median:GeometricMedian",
-        "centered-clipping": "fedthorn.aggregation.centered_clipping:CenteredClipping",
-        "caf": "fedthorn.aggregation.caf:CAF",
-        "dnc": "fedthorn.aggregation.dnc:DnC",
-        "afa": "fedthorn.aggregation.afa:AFA",
-        "fltrust": "fedthorn.aggregation.fltrust:FLTrust",
-        "fldetector": "fedthorn.aggregation.fldetector:FLDetector",
-        "flair": "fedthorn.aggregation.flair:FLAIR",
-        "cosdefense": "fedthorn.aggregation.cosdefense:CosDefense",
-        "signguard": "fedthorn.aggregation.signguard:SignGuard",
-        "foolsgold": "fedthorn.aggregation.foolsgold:FoolsGold",
-        "flame": "fedthorn.aggregation.flame:FLAME",
-        "lasa": "fedthorn.aggregation.lasa:LASA",
+        "fedavg": "fedthorn.aggregation.rules.fedavg:FedAvg",
+        ORACLE: "fedthorn.aggregation.rules.fedavg:FedAvg",
+        "thorn": "fedthorn.aggregation.thorn.rule:Thorn",
+        "fedrola-lasi": f"{DETECTORS}.fedrola:FedRoLA(index=lasi)",
+        "fedrola-pcsi": f"{DETECTORS}.fedrola:FedRoLA(index=pcsi)",
+        "krum": f"{ESTIMATORS}.krum:Krum",
+        "multi-krum": f"{ESTIMATORS}.krum:MultiKrum",
+        "bulyan": f"{ESTIMATORS}.bulyan:Bulyan",
+        "trimmed-mean": f"{ESTIMATORS}.trimmed_mean:TrimmedMean",
+        "median": f"{ESTIMATORS}.trimmed_mean:Median",
+        "geometric-median": f"{ESTIMATORS}.geometric_median:GeometricMedian",
+        "centered-clipping": f"{ESTIMATORS}.centered_clipping:CenteredClipping",
+        "caf": f"{ESTIMATORS}.caf:CAF",
+        "dnc": f"{ESTIMATORS}.dnc:DnC",
+        "afa": f"{DETECTORS}.afa:AFA",
+        "fltrust": f"{DETECTORS}.fltrust:FLTrust",
+        "fldetector": f"{DETECTORS}.fldetector:FLDetector",
+        "flair": f"{DETECTORS}.flair:FLAIR",
+        "cosdefense": f"{DETECTORS}.cosdefense:CosDefense",
+        "signguard": f"{DETECTORS}.signguard:SignGuard",
+        "foolsgold": f"{DETECTORS}.foolsgold:FoolsGold",
+        "flame": "fedthorn.aggregation.rules.backdoor.flame:FLAME",
+        "lasa": f"{DETECTORS}.lasa:LASA",
     },
 )
 
 STAGES = Registry(
     "stage",
     {
-        "bound": "fedthorn.aggregation.bound:Bound",
-        "clip": "fedthorn.aggregation.clip:Clip",
-        "arc": "fedthorn.aggregation.arc:ARC",
-        "nnm": "fedthorn.aggregation.nnm:NNM",
-        "bucketing": "fedthorn.aggregation.bucketing:Bucketing",
+        "bound": "fedthorn.aggregation.stages.bound:Bound",
+        "clip": "fedthorn.aggregation.stages.clip:Clip",
+        "arc": "fedthorn.aggregation.stages.arc:ARC",
+        "nnm": "fedthorn.aggregation.stages.nnm:NNM",
+        "bucketing": "fedthorn.aggregation.stages.bucketing:Bucketing",
     },
 )
 

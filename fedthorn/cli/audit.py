@@ -9,11 +9,11 @@ import typer
 from fedthorn.cli.flags import flags_of
 from fedthorn.cli.output import Advance, percent, progress, show
 from fedthorn.experiments import auditing
-from fedthorn.runs.audit_settings import AuditSettings
 from fedthorn.runs.folder import OutputFolder
+from fedthorn.settings.audit import AuditSettings
 
 if TYPE_CHECKING:
-    from fedthorn.intake import Dataset
+    from fedthorn.tables.reading import Dataset
 
 PERCENT = 100
 GATE_FAILED = 3

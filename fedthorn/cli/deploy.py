@@ -11,16 +11,16 @@ import typer
 from fedthorn.cli.flags import flags_of
 from fedthorn.cli.output import percent, show
 from fedthorn.cli.run import result
+from fedthorn.core.offline import SWITCHES
 from fedthorn.deployment import layout
 from fedthorn.deployment.layout import LOOPBACK, USUAL_PORT, Address
 from fedthorn.errors import require
 from fedthorn.runs.folder import Row
-from fedthorn.runs.offline import SWITCHES
-from fedthorn.runs.options import read_toml
-from fedthorn.runs.settings import RunSettings
+from fedthorn.settings.federation import RunSettings
+from fedthorn.settings.options import read_toml
 
 if TYPE_CHECKING:
-    from fedthorn.deployment.runs import Server
+    from fedthorn.deployment.runs import SuperLink
 
 USUAL_FOLDER = Path("deployment")
 
@@ -173,10 +173,10 @@ def serve_adversary(listen: Listen) -> None:
 app.add_typer(serve, name="serve")
 
 
-def _server(folder: Path) -> "Server":
-    from fedthorn.deployment.runs import Server
+def _server(folder: Path) -> "SuperLink":
+    from fedthorn.deployment.runs import SuperLink
 
-    return Server(folder)
+    return SuperLink(folder)
 
 
 def _interrupt_once(*_: object) -> None:

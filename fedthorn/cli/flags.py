@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 from pydantic.fields import FieldInfo
 
-from fedthorn.runs.options import Options, choices, describe, public_name, value_type
+from fedthorn.settings.options import Options, choices, describe, public_name, value_type
 
 METAVARS = {int: "N", float: "X", Path: "PATH"}
 

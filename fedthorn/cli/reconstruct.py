@@ -9,7 +9,7 @@ from fedthorn.cli.flags import flags_of
 from fedthorn.cli.output import progress, show
 from fedthorn.errors import FedthornError
 from fedthorn.runs.folder import OutputFolder
-from fedthorn.runs.reconstruct_options import ReconstructSettings
+from fedthorn.settings.reconstruction import ReconstructSettings
 
 
 @flags_of(ReconstructSettings)
@@ -22,7 +22,7 @@ def reconstruct(
 
     A recording from `fedthorn run` brings its own schema and settings, which flags override.
     """
-    from fedthorn.experiments.reconstruct import reconstruct_recording
+    from fedthorn.experiments.reconstruction.recordings import reconstruct_recording
 
     with progress("reconstructing", None) as advance:
 

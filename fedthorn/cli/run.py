@@ -7,10 +7,11 @@ import typer
 
 from fedthorn.cli.flags import flags_of
 from fedthorn.cli.output import percent, progress, show
-from fedthorn.experiments import launch
+from fedthorn.experiments.launch import engines
 from fedthorn.runs.folder import OutputFolder, Row
-from fedthorn.runs.options import public_name, read_settings
-from fedthorn.runs.settings import RunSettings, choose_settings
+from fedthorn.runs.resuming import choose_settings
+from fedthorn.settings.federation import RunSettings
+from fedthorn.settings.options import public_name, read_settings
 
 
 @flags_of(RunSettings)
@@ -27,7 +28,7 @@ def run(
         def on_round(row: Row) -> None:
             advance(row["round"], f"accuracy {percent(row['accuracy'])}" if row["accuracy"] else "")
 
-        folder = launch.run(given, on_round)
+        folder = engines.run(given, on_round)
     show(result(folder))
 
 

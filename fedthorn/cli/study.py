@@ -9,7 +9,7 @@ from fedthorn.cli.flags import flags_of
 from fedthorn.cli.output import percent, progress, show
 from fedthorn.experiments import studies
 from fedthorn.runs.folder import OutputFolder
-from fedthorn.runs.study_settings import StudySettings
+from fedthorn.settings.study import StudySettings
 
 PERCENT = 100
 

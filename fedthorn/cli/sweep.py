@@ -13,8 +13,8 @@ from fedthorn.cli.output import progress, show
 from fedthorn.errors import FedthornError
 from fedthorn.experiments import sweeps
 from fedthorn.runs.folder import OutputFolder
-from fedthorn.runs.settings import RunSettings
-from fedthorn.runs.sweep_options import Placement
+from fedthorn.settings.federation import RunSettings
+from fedthorn.settings.placement import Placement
 
 COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()]*\))")
 NEVER_LISTS = ("data_dir", "out", *Placement.model_fields)
@@ -63,7 +63,7 @@ def _split(text: str | bool) -> Any:
 
 
 def _show(folder: OutputFolder) -> None:
-    from fedthorn.report.sweep import leading_tables
+    from fedthorn.report.sweeps.page import leading_tables
 
     summary = folder.summary
     if summary["status"] != "running":

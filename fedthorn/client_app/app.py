@@ -4,7 +4,7 @@ from flwr.app import Context, Message, RecordDict
 from flwr.clientapp import ClientApp
 
 from fedthorn.aggregation import Updates
-from fedthorn.attacks.actor import AdversaryActor
+from fedthorn.attacks.collusion.actor import AdversaryActor
 from fedthorn.client_app.privacy import GRADIENT, PrivacyMod
 from fedthorn.client_app.private_training import train_for_site
 from fedthorn.client_app.site import federation_for, order_in, site_mod

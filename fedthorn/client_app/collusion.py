@@ -9,10 +9,10 @@ import httpx
 from flwr.app import Context, Message, RecordDict
 
 from fedthorn.attacks import Adversary
-from fedthorn.attacks.rendezvous import Plot, pack_deposit
+from fedthorn.attacks.collusion.rendezvous import AttackRound, pack_deposit
 from fedthorn.core.seeds import derive
 from fedthorn.errors import require
-from fedthorn.federation.orders import Order
+from fedthorn.federation.orders import TrainInstruction
 from fedthorn.runs import checkpoint
 from fedthorn.strategies import records
 
@@ -28,16 +28,16 @@ class Colluder:
     """The adversary service's host:port."""
     token: str
     member: int
-    plot: Plot
+    attack_round: AttackRound
 
     @classmethod
-    def of(cls, order: Order, context: Context) -> Self | None:
+    def of(cls, order: TrainInstruction, context: Context) -> Self | None:
         """None for an honest node. The server may pick a colluder's attack, and nothing more."""
         config = context.node_config
         if "adversary" not in config:
             return None
         require(config.keys() >= set(KEYS), f"a colluder's node config needs {', '.join(KEYS)}")
-        plot = Plot(
+        attack_round = AttackRound(
             run=order.adversary,
             attempt=context.run_id,
             round=order.round,
@@ -47,20 +47,22 @@ class Colluder:
             seed=derive(json.loads(order.settings)["seed"], "adversary"),
         )
         token = Path(str(config["adversary-token"])).read_text()
-        return cls(str(config["adversary"]), token, int(config["colluder"]), plot)
+        return cls(str(config["adversary"]), token, int(config["colluder"]), attack_round)
 
     def adversary(self, client: int) -> Adversary:
         """The adversary that alters this node's training, in which it alone is a real client."""
-        members = [-1 - place for place in range(self.plot.members)]
+        members = [-1 - place for place in range(self.attack_round.members)]
         members[self.member] = client
-        return Adversary.named(self.plot.attack, members).seed(self.plot.seed)
+        return Adversary.named(self.attack_round.attack, members).seed(self.attack_round.seed)
 
     def forge(self, message: Message, trained: RecordDict) -> Message:
         """Trade what the node trained for what the adversary wants it to send."""
         model = records.sent_model(message)
         arrays = {self.member: records.read_arrays(trained, model)}
         counts = {self.member: records.read_count(trained, records.COUNT_KEY)}
-        deposit = pack_deposit(self.plot, records.gather(arrays, counts, model, self.plot.round))
+        deposit = pack_deposit(
+            self.attack_round, records.gather(arrays, counts, model, self.attack_round.round)
+        )
         forged, count = checkpoint.from_bytes(self._post(deposit))
         return records.to_reply(message, forged, count)
 

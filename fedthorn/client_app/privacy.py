@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType
 
 from fedthorn.errors import FedthornError, require
-from fedthorn.runs.privacy_settings import SitePrivacy
+from fedthorn.settings.privacy import SitePrivacy
 
 if TYPE_CHECKING:
     from flwr.clientapp.typing import ClientAppCallable
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
     from torch.utils.data import Dataset
 
-    from fedthorn.leakage.dp_sgd import Steps
+    from fedthorn.training.privacy.dp_sgd import Steps
 
 LEDGER = "fedthorn.dp-sgd"
 """The record in a node's state that lists the DP-SGD steps it has taken in this run."""
@@ -98,7 +98,7 @@ def dp_sgd(
     import torch
 
     from fedthorn.core.entropy import secret_generator
-    from fedthorn.leakage.dp_sgd import Plan, Steps, private_steps, spent
+    from fedthorn.training.privacy.dp_sgd import Plan, Steps, private_steps, spent
 
     privacy = SitePrivacy.at(context.node_config, defaults)
     if privacy.epsilon is None:
@@ -144,7 +144,7 @@ def _start_of(
 
 
 def _protect(trained: ArrayRecord, start: ArrayRecord | None, privacy: SitePrivacy) -> ArrayRecord:
-    from fedthorn.leakage.mitigations import protect
+    from fedthorn.training.privacy.mitigations import protect
 
     arrays = trained.to_torch_state_dict()
     zero = {name: array.new_zeros(()) for name, array in arrays.items()}

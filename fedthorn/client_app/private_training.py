@@ -10,12 +10,14 @@ from fedthorn.aggregation import Updates
 from fedthorn.client_app.privacy import dp_sgd
 from fedthorn.core.layout import Model
 from fedthorn.federation.federation import Federation
-from fedthorn.federation.orders import Order
-from fedthorn.runs.privacy_settings import SitePrivacy
+from fedthorn.federation.orders import TrainInstruction
+from fedthorn.settings.privacy import SitePrivacy
 from fedthorn.tasks import Recipe
 
 
-def train_for_site(federation: Federation, order: Order, model: Model, context: Context) -> Updates:
+def train_for_site(
+    federation: Federation, order: TrainInstruction, model: Model, context: Context
+) -> Updates:
     """The client's update: as the run asks, or by as many steps of DP-SGD if the site says so."""
     if SitePrivacy.at(context.node_config, {}).epsilon is None:
         return federation.train(order.round, [order.client], model)

@@ -12,9 +12,9 @@ from fedthorn.client_app.collusion import Colluder
 from fedthorn.errors import require
 from fedthorn.federation import orders
 from fedthorn.federation.federation import Federation
-from fedthorn.federation.orders import Order
-from fedthorn.federation.site_files import Form
-from fedthorn.runs.settings import RunSettings
+from fedthorn.federation.orders import TrainInstruction
+from fedthorn.federation.site_files import FileContract
+from fedthorn.settings.federation import RunSettings
 
 logger = getLogger("flwr.fedthorn")
 
@@ -24,14 +24,14 @@ COLLUSION = (f"train.{orders.DEPOSIT}", f"train.{orders.FETCH}")
 CLIENT_APP_ERROR = 2
 
 
-def federation_for(order: Order, context: Context) -> Federation:
+def federation_for(order: TrainInstruction, context: Context) -> Federation:
     """The data, model and adversary to train with. A real site's adversary is its own choice."""
     if _simulated():
         return _shared_federation(order.settings)
     config = context.node_config
     told = {k: v for k, v in json.loads(order.settings).items() if k not in orders.SERVER_ONLY}
     settings = RunSettings.of(told, {key: config[key] for key in OWN_SETTINGS if key in config})
-    own = Form.from_json(order.form).task(config) if order.form else None
+    own = FileContract.from_json(order.form).task(config) if order.form else None
     federation = Federation(settings, own)
     if colluder := Colluder.of(order, context):
         federation.adversary = colluder.adversary(order.client)
@@ -59,8 +59,8 @@ def site_mod(message: Message, context: Context, call_next: ClientAppCallable) -
         return Message(Error(CLIENT_APP_ERROR, reason), reply_to=message)
 
 
-def order_in(message: Message) -> Order:
-    return Order(**message.content.config_records[orders.RECORD])  # type: ignore[arg-type]
+def order_in(message: Message) -> TrainInstruction:
+    return TrainInstruction(**message.content.config_records[orders.RECORD])  # type: ignore[arg-type]
 
 
 def _simulated() -> bool:

@@ -16,8 +16,8 @@ from typing import Any
 
 import ray
 
-from fedthorn.attacks.actor import AdversaryActor
-from fedthorn.attacks.rendezvous import Rendezvous, unpack_deposit
+from fedthorn.attacks.collusion.actor import AdversaryActor
+from fedthorn.attacks.collusion.rendezvous import Rendezvous, unpack_deposit
 from fedthorn.deployment.layout import STATE, Address
 from fedthorn.runs import checkpoint
 
@@ -26,7 +26,7 @@ ALWAYS = -1
 POLL_SECONDS = 0.1
 
 
-class Door(BaseHTTPRequestHandler):
+class DepositHandler(BaseHTTPRequestHandler):
     """Takes a colluder's deposit, and answers with the arrays and sample count to send."""
 
     def __init__(self, actor: AdversaryActor, token: bytes, *connection: Any) -> None:
@@ -49,10 +49,10 @@ class Door(BaseHTTPRequestHandler):
         self.wfile.write(answer)
 
     def _trade(self, deposit: bytes) -> bytes:
-        plot, updates = unpack_deposit(deposit)
+        attack_round, updates = unpack_deposit(deposit)
         (member,) = updates.clients
-        self.actor.call("deposit", plot, updates)
-        while not (forged := self.actor.call("fetch", plot, member)):
+        self.actor.call("deposit", attack_round, updates)
+        while not (forged := self.actor.call("fetch", attack_round, member)):
             time.sleep(POLL_SECONDS)
         return checkpoint.to_bytes(forged)
 
@@ -61,7 +61,7 @@ def serve(listen: Address, token: Path) -> None:
     ray.init("local", num_cpus=1, include_dashboard=False, object_store_memory=OBJECT_STORE_BYTES)
     actor = AdversaryActor.start("adversary", Rendezvous, STATE.absolute(), restarts=ALWAYS)
     actor.call("__ray_ready__")
-    ThreadingHTTPServer(listen, partial(Door, actor, token.read_bytes())).serve_forever()
+    ThreadingHTTPServer(listen, partial(DepositHandler, actor, token.read_bytes())).serve_forever()
 
 
 if __name__ == "__main__":

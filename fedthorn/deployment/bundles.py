@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
 
+from fedthorn.core.files import write_json, write_text
 from fedthorn.deployment import keys, layout
 from fedthorn.deployment.rendering import render
 from fedthorn.deployment.topology import ADVERSARY, SERVER, Topology
 from fedthorn.errors import FedthornError, require
-from fedthorn.runs.files import write_json, write_text
 
 FORMAT = 1
 PLAN = "deployment.json"

@@ -31,7 +31,7 @@ class Node(NamedTuple):
     """registered (it has never connected), online, offline or unregistered."""
 
 
-class Ending(NamedTuple):
+class RunStatus(NamedTuple):
     completed: bool
     cause: str
 
@@ -59,13 +59,13 @@ class Control:
     def stop(self, run: int) -> None:
         self._client.StopRun(api.StopRunRequest(run_id=run))
 
-    def ending(self, run: int) -> Ending | None:
+    def ending(self, run: int) -> RunStatus | None:
         """How the run ended, or None while it goes on."""
         status = self._client.ListRuns(api.ListRunsRequest(run_id=run)).run_dict[run].status
         if status.status != "finished":
             return None
         cause = status.details.removeprefix("ServerApp failed with exception: ")
-        return Ending(status.sub_status == "completed", cause or f"the run {status.sub_status}")
+        return RunStatus(status.sub_status == "completed", cause or f"the run {status.sub_status}")
 
 
 @contextmanager

@@ -15,7 +15,7 @@ LIFETIME = timedelta(days=3650)
 CLOCK_SKEW = timedelta(days=1)
 
 
-class Pair(NamedTuple):
+class KeyPair(NamedTuple):
     public: bytes
     private: bytes
 
@@ -40,7 +40,7 @@ class Authority:
         own = self._draft(self._name, self._key).add_extension(signs_only, critical=True)
         self.certificate = self._sign(own.add_extension(x509.BasicConstraints(True, 0), True))
 
-    def issue(self, service: str, hosts: Iterable[str]) -> Pair:
+    def issue(self, service: str, hosts: Iterable[str]) -> KeyPair:
         """A certificate and key for a service, valid under its own name and the `hosts`."""
         key = ec.generate_private_key(ec.SECP256R1())
         names = [_host(host) for host in dict.fromkeys([service, *hosts])]
@@ -50,7 +50,7 @@ class Authority:
             .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), False)
             .add_extension(x509.SubjectAlternativeName(names), critical=False)
         )
-        return Pair(self._sign(draft), _private(key, formats.PrivateFormat.PKCS8))
+        return KeyPair(self._sign(draft), _private(key, formats.PrivateFormat.PKCS8))
 
     def _draft(self, name: x509.Name, key: ec.EllipticCurvePrivateKey) -> x509.CertificateBuilder:
         now = datetime.now(UTC)
@@ -67,11 +67,11 @@ class Authority:
         return draft.sign(self._key, hashes.SHA256()).public_bytes(formats.Encoding.PEM)
 
 
-def node_keys() -> Pair:
+def node_keys() -> KeyPair:
     """A P-384 key pair in the format that Flower reads, which is `ssh-keygen`'s."""
     key = ec.generate_private_key(ec.SECP384R1())
     public = key.public_key().public_bytes(formats.Encoding.OpenSSH, formats.PublicFormat.OpenSSH)
-    return Pair(public + b"\n", _private(key, formats.PrivateFormat.OpenSSH))
+    return KeyPair(public + b"\n", _private(key, formats.PrivateFormat.OpenSSH))
 
 
 def as_registered(public: bytes) -> bytes:

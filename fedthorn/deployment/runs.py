@@ -10,17 +10,18 @@ from fedthorn.deployment import control, layout
 from fedthorn.deployment.bundles import DEFAULT_ATTACK
 from fedthorn.deployment.control import Control, Node
 from fedthorn.errors import FedthornError, require
-from fedthorn.runs import ticket
+from fedthorn.runs import request
 from fedthorn.runs.folder import OutputFolder, Row, default_path
-from fedthorn.runs.options import AUTO, public_name
-from fedthorn.runs.settings import NO_ATTACK, choose_settings
-from fedthorn.runs.ticket import Ticket
+from fedthorn.runs.request import RunRequest
+from fedthorn.runs.resuming import choose_settings
+from fedthorn.settings.federation import NO_ATTACK
+from fedthorn.settings.options import AUTO, public_name
 
 POLL_SECONDS = 1.0
 HELD_OUT = "fedthorn.federation.site_files:held_out"
 
 
-class Server:
+class SuperLink:
     """A running SuperLink, seen from its container or from the folder that was brought up."""
 
     def __init__(self, folder: Path) -> None:
@@ -37,7 +38,7 @@ class Server:
 
     def prepare(
         self, given: Mapping[str, Any], names: Collection[str] = (), private_seed: int | None = None
-    ) -> Ticket:
+    ) -> RunRequest:
         """Check the settings, and fill in the run's folder, its nodes and who is to be scored."""
         given = {public_name(k): v for k, v in given.items() if v not in (None, AUTO)}
         invited: Sequence[str] = ()
@@ -53,14 +54,14 @@ class Server:
         checked = choose_settings(given).model_dump()
         require("engine" not in given, "a deployment has one engine: leave the setting out")
         paths = {k: str(v.resolve()) for k, v in checked.items() if isinstance(v, Path)}
-        return Ticket(given | paths, invited, private_seed)
+        return RunRequest(given | paths, invited, private_seed)
 
-    def run(self, order: Ticket, on_round: Callable[[Row], None]) -> OutputFolder:
+    def run(self, order: RunRequest, on_round: Callable[[Row], None]) -> OutputFolder:
         """Ctrl-C stops the run. Losing the terminal does not."""
         folder = OutputFolder(Path(order.settings["out"]))
         try:
             with self._connect() as link:
-                run = link.start({ticket.KEY: order.leave(self.home / layout.TICKETS)})
+                run = link.start({request.KEY: order.leave(self.home / layout.TICKETS)})
                 try:
                     _follow(link, run, folder, on_round)
                 except KeyboardInterrupt:

@@ -14,14 +14,14 @@ from pathlib import Path
 
 import tomli_w
 
+from fedthorn.core.files import write_text
+from fedthorn.core.offline import offline_environment
 from fedthorn.deployment import layout
 from fedthorn.deployment.layout import BUNDLE, STATE, Address
 from fedthorn.deployment.rendering import render
 from fedthorn.errors import require
-from fedthorn.runs import ticket
-from fedthorn.runs.files import write_text
-from fedthorn.runs.offline import offline_environment
-from fedthorn.runs.options import read_toml
+from fedthorn.runs import request
+from fedthorn.settings.options import read_toml
 
 POLL_SECONDS = 0.2
 CONNECT_SECONDS = 5
@@ -142,7 +142,7 @@ def _started(command: list[str]) -> Iterator[subprocess.Popen[bytes]]:
     own = {
         "PATH": SEARCH_PATH,
         "FLWR_HOME": str(STATE.absolute() / "flwr"),
-        ticket.FOLDER_VARIABLE: str(layout.TICKETS.absolute()),
+        request.FOLDER_VARIABLE: str(layout.TICKETS.absolute()),
     }
     with (
         offline_environment() as environment,

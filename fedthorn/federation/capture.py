@@ -6,7 +6,7 @@ from fedthorn.federation.federation import Federation
 from fedthorn.federation.site_files import HeldOut
 from fedthorn.runs import recording
 from fedthorn.runs.recorder import Recorder, RecorderOptions
-from fedthorn.runs.selection import select
+from fedthorn.settings.selection import select
 from fedthorn.tasks import Task
 
 

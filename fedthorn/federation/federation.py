@@ -15,10 +15,10 @@ from fedthorn.catalog import MODELS, TASKS, Spec
 from fedthorn.core.layout import Model
 from fedthorn.core.seeds import derive, stream, torch_seeded
 from fedthorn.errors import FedthornError, require
-from fedthorn.runs.settings import RunSettings
+from fedthorn.settings.federation import RunSettings
 from fedthorn.tasks import Recipe, Task, partition
-from fedthorn.tasks.job import Job, Trained
-from fedthorn.tasks.training import Trainer
+from fedthorn.training.job import Job, Trained
+from fedthorn.training.trainer import Trainer
 
 ROOT_ROWS = 100
 """Rows kept for a server that trains (FLTrust). Every run sets them aside, so that runs with one

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 RECORD = "fedthorn"
-"""The name of the ConfigRecord that holds an `Order`."""
+"""The name of the ConfigRecord that holds an `TrainInstruction`."""
 DEPOSIT, FETCH = "deposit", "fetch"
 """The actions, as in `train.deposit`, of a simulated colluder's two messages."""
 
@@ -34,7 +34,7 @@ SERVER_ONLY = {
 
 
 @dataclass(frozen=True)
-class Order:
+class TrainInstruction:
     settings: str
     """The run's settings as JSON."""
     round: int

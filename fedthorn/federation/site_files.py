@@ -17,7 +17,7 @@ ARRAYS = ".npz"
 
 
 @dataclass(frozen=True)
-class Form:
+class FileContract:
     """What every site's file must be like. The server sends it, and it holds no row."""
 
     shape: list[int]
@@ -52,7 +52,7 @@ class Form:
 class HeldOut(Task):
     """The server's side of such a run. Its only examples are those of its test file."""
 
-    form: Form
+    form: FileContract
 
 
 def held_out(test: Path, label: str | None = None) -> Task:
@@ -63,7 +63,9 @@ def held_out(test: Path, label: str | None = None) -> Task:
         return held_out_table(test, label)
     examples = read_arrays(test)
     classes = int(examples.y.max()) + 1
-    return HeldOut(examples, examples, classes, form=Form(list(examples.x.shape[1:]), classes))
+    return HeldOut(
+        examples, examples, classes, form=FileContract(list(examples.x.shape[1:]), classes)
+    )
 
 
 def form_of(task: Task) -> str:

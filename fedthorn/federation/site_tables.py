@@ -10,15 +10,15 @@ import pandas as pd
 import torch
 
 from fedthorn.errors import FedthornError, require
-from fedthorn.federation.site_files import Form, HeldOut
+from fedthorn.federation.site_files import FileContract, HeldOut
 from fedthorn.federation.tabular import RECIPE, TableTask
-from fedthorn.intake import read_table
-from fedthorn.intake.cells import Cells
-from fedthorn.intake.columns import MISSING_LEVEL, OTHER_LEVEL, quantity
-from fedthorn.intake.files import read_file
-from fedthorn.intake.grid import fold
 from fedthorn.leakage import CategoricalColumn, TableEncoder
-from fedthorn.runs.table_options import TableOptions
+from fedthorn.settings.tables import TableOptions
+from fedthorn.tables.reading import read_table
+from fedthorn.tables.reading.cells import Cells
+from fedthorn.tables.reading.files import read_file
+from fedthorn.tables.reading.grid import fold
+from fedthorn.tables.reading.inference import MISSING_LEVEL, OTHER_LEVEL, quantity
 from fedthorn.tasks import Examples
 
 READING_HINTS = ("charset", "date-order", "decimal", "missing", "sheet")
@@ -40,7 +40,7 @@ def held_out_table(path: Path, label: str | None) -> HeldOutTable:
     values = sorted(set(_keys(labels)[~labels.missing]))
     table: dict[str, Any] = {"schema": encoder.to_dict(), "label": label, "values": values}
     examples = site_examples(path, {}, **table)
-    form = Form([encoder.width], len(values), table)
+    form = FileContract([encoder.width], len(values), table)
     return HeldOutTable(
         examples, examples, len(values), {"mlp": RECIPE}, encoder=encoder, form=form
     )

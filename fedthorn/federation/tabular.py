@@ -8,11 +8,11 @@ import torch
 
 from fedthorn.core.layout import Model
 from fedthorn.leakage import TableEncoder, Training, client_update
-from fedthorn.runs.settings import RunSettings
+from fedthorn.settings.federation import RunSettings
 from fedthorn.tasks import Examples, Recipe, Task
-from fedthorn.tasks.job import Job, Trained
 from fedthorn.tasks.tables import load_table
-from fedthorn.tasks.training import Trainer
+from fedthorn.training.job import Job, Trained
+from fedthorn.training.trainer import Trainer
 
 # No clipping of a batch's gradient, which the reconstruction attacks do not model.
 RECIPE = Recipe(local_epochs=2, momentum=0.5, weight_decay=0.0, max_grad_norm=0.0)

@@ -11,16 +11,16 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from fedthorn.errors import FedthornError
-from fedthorn.leakage import tableak
 from fedthorn.leakage.combined import exact_only, strongest
-from fedthorn.leakage.dropout import with_unknown_dropout
-from fedthorn.leakage.encoder import TableEncoder
-from fedthorn.leakage.matching import match
-from fedthorn.leakage.network import Network, flattened
+from fedthorn.leakage.matching import tableak
+from fedthorn.leakage.matching.dropout import with_unknown_dropout
+from fedthorn.leakage.matching.search import match
 from fedthorn.leakage.problem import Guess, Problem, read_update
 from fedthorn.leakage.result import Reconstruction
 from fedthorn.leakage.space import RowSpace
-from fedthorn.leakage.training import Training
+from fedthorn.tables.encoder import TableEncoder
+from fedthorn.training.functional.model import FunctionalModel, flattened
+from fedthorn.training.functional.training import Training
 
 MAX_ROWS = 4096
 MAX_PARAMETERS = 20_000_000
@@ -109,7 +109,7 @@ def pose(
     """Check the arguments of ``reconstruct`` and gather them for an attack."""
     training = training or Training()
     _check_limits(model, rows, training, effort)
-    network = Network(with_unknown_dropout(model).float(), training, encoder.width)
+    network = FunctionalModel(with_unknown_dropout(model).float(), training, encoder.width)
     return Problem(
         network=network,
         update=read_update(model, network, update),

@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import torch
 
-from fedthorn.leakage.certificates import Prover
-from fedthorn.leakage.dropout import dropouts
-from fedthorn.leakage.exact import search
-from fedthorn.leakage.matching import match
+from fedthorn.leakage.exact.certificates import Prover
+from fedthorn.leakage.exact.search import search
+from fedthorn.leakage.matching.dropout import dropouts
+from fedthorn.leakage.matching.search import match
 from fedthorn.leakage.problem import Guess, Problem
-from fedthorn.leakage.training import Training
+from fedthorn.training.functional.training import Training
 
 
 def strongest(problem: Problem) -> Guess:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedthorn.leakage.network import Network, Weights, flattened
+from fedthorn.training.functional.model import FunctionalModel, Weights, flattened
 
 TINY = 1e-20
 
@@ -64,14 +64,14 @@ class _Recorder(TorchFunctionMode):
         return outputs.clone()  # An in-place activation must not overwrite the record.
 
 
-def trace(network: Network, rows: Tensor) -> tuple[list[DenseCall], Tensor]:
+def trace(network: FunctionalModel, rows: Tensor) -> tuple[list[DenseCall], Tensor]:
     """Run the model; return its dense calls and its outputs."""
     with _Recorder(network.weights) as recorder:
         outputs = network.outputs(network.weights, rows)
     return recorder.calls, outputs
 
 
-def inputs_of(layers: Sequence[DenseCall], network: Network, rows: Tensor) -> list[Tensor]:
+def inputs_of(layers: Sequence[DenseCall], network: FunctionalModel, rows: Tensor) -> list[Tensor]:
     """Return what these dense layers are given, running the model no further than the last."""
     with suppress(_EnoughError), _Recorder(network.weights, layers[-1].position + 1) as recorder:
         network.outputs(network.weights, rows)
@@ -150,12 +150,12 @@ class DenseStack:
     dimensions, so a whole ensemble runs as one batch.
     """
 
-    network: Network
+    network: FunctionalModel
     layers: Sequence[tuple[int, int | None]]
     activations: Sequence[Activation]
 
     @classmethod
-    def find(cls, network: Network, probe: Tensor) -> Self | None:
+    def find(cls, network: FunctionalModel, probe: Tensor) -> Self | None:
         """Return the stack that has the model's gradient on the rows ``probe``, if there is one."""
         calls, _ = trace(network, probe)
         layers = [(call.weight, call.bias) for call in calls if call.weight is not None]
@@ -243,5 +243,5 @@ def _same(ours: Tensor, theirs: Tensor) -> bool:
     return ours.shape == theirs.shape and bool((ours - theirs).norm() <= 1e-5 * theirs.norm())
 
 
-def _same_shape(last: Tensor, network: Network, probe: Tensor) -> bool:
+def _same_shape(last: Tensor, network: FunctionalModel, probe: Tensor) -> bool:
     return last.shape == (len(probe), network.targets.shape[1])

@@ -12,12 +12,12 @@ from torch.func import vmap
 
 from fedthorn.errors import FedthornError
 from fedthorn.leakage.dense import DenseCall, DenseStack, trace
-from fedthorn.leakage.distortions import quantization_step
-from fedthorn.leakage.encoder import TableEncoder
-from fedthorn.leakage.network import Network, Weights
-from fedthorn.leakage.simulation import Step, observe, schedule
 from fedthorn.leakage.space import RowSpace
-from fedthorn.leakage.training import Training
+from fedthorn.tables.encoder import TableEncoder
+from fedthorn.training.functional.model import FunctionalModel, Weights
+from fedthorn.training.functional.simulation import Step, observe, schedule
+from fedthorn.training.functional.training import Training
+from fedthorn.training.privacy.distortions import quantization_step
 
 PROBE_ROWS = 64
 #: The typical relative error of a number stored in float32.
@@ -66,7 +66,7 @@ class Guess:
 class Problem:
     """One update to attack. ``labels`` are the rows' classes in order, if the attacker has them."""
 
-    network: Network
+    network: FunctionalModel
     update: Weights
     encoder: TableEncoder
     space: RowSpace
@@ -203,7 +203,9 @@ def _size(values: Tensor) -> float:
     return float(values.double().square().mean().sqrt())
 
 
-def read_update(model: nn.Module, network: Network, update: Mapping[str, Tensor]) -> Weights:
+def read_update(
+    model: nn.Module, network: FunctionalModel, update: Mapping[str, Tensor]
+) -> Weights:
     """Return the update in the network's order, refusing one that belongs to another model."""
     if not isinstance(update, Mapping):
         raise FedthornError(

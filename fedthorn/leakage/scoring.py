@@ -8,10 +8,10 @@ from numpy.typing import NDArray
 from scipy.optimize import linear_sum_assignment
 
 from fedthorn.errors import FedthornError
-from fedthorn.leakage.columns import NumericColumn
-from fedthorn.leakage.encoder import TableEncoder
-from fedthorn.leakage.encodings import Floats, Integers
 from fedthorn.leakage.result import Reconstruction
+from fedthorn.tables.columns import NumericColumn
+from fedthorn.tables.encoder import TableEncoder
+from fedthorn.tables.encodings import Floats, Integers
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedthorn.leakage.columns import CategoricalColumn, NumericColumn
-from fedthorn.leakage.encoder import TableEncoder
+from fedthorn.tables.columns import CategoricalColumn, NumericColumn
+from fedthorn.tables.encoder import TableEncoder
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import pkgutil
 from pathlib import Path
 
+from fedthorn.core.files import write_text
 from fedthorn.errors import require
-from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import OutputFolder
 
 __all__ = ["draw"]
@@ -12,9 +12,9 @@ __all__ = ["draw"]
 DRAWERS = {
     "audit": "fedthorn.report.audit:page",
     "reconstruct": "fedthorn.report.reconstruct:page",
-    "run": "fedthorn.report.run:page",
+    "run": "fedthorn.report.federated_run:page",
     "study": "fedthorn.report.study:page",
-    "sweep": "fedthorn.report.sweep:page",
+    "sweep": "fedthorn.report.sweeps.page:page",
 }
 """For each kind of folder, the function that takes it to the text of its page."""
 

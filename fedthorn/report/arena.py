@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from fedthorn.catalog import ORACLE
 from fedthorn.report.results import Estimate, Result, estimate, levels, split
-from fedthorn.runs.settings import NO_ATTACK, NO_DEFENSE
+from fedthorn.settings.federation import NO_ATTACK, NO_DEFENSE
 
 ACCURACY = "settled_accuracy"
 BASELINES = (NO_DEFENSE, ORACLE)

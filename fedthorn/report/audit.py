@@ -6,9 +6,9 @@ from typing import Any
 
 from markupsafe import Markup
 
-from fedthorn.report.axes import Axis
-from fedthorn.report.charts import Bar, bar_chart
-from fedthorn.report.pages import render
+from fedthorn.report.drawing.axes import Axis
+from fedthorn.report.drawing.charts import Bar, bar_chart
+from fedthorn.report.drawing.pages import render
 from fedthorn.runs.folder import OutputFolder, Row
 
 CROWDED = (9.0, 9.0)

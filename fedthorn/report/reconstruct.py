@@ -1,6 +1,6 @@
 """The report on a recording: which updates gave up their rows, and the rows themselves."""
 
-from fedthorn.report.pages import number, render
+from fedthorn.report.drawing.pages import number, render
 from fedthorn.runs.folder import FORMULA_STARTS, OutputFolder
 
 MOST_ROWS_SHOWN = 500

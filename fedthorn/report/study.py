@@ -6,8 +6,8 @@ from typing import Any
 
 from markupsafe import Markup
 
-from fedthorn.report.charts import Bar, Series, bar_chart, line_chart
-from fedthorn.report.pages import number, render
+from fedthorn.report.drawing.charts import Bar, Series, bar_chart, line_chart
+from fedthorn.report.drawing.pages import number, render
 from fedthorn.report.results import Estimate
 from fedthorn.runs.folder import OutputFolder, Row
 

@@ -1,1 +1,1 @@
-"""Settings, and the stored formats: run folders, checkpoints and recordings."""
+"""The stored formats: run folders, checkpoints and recordings."""

@@ -9,8 +9,8 @@ import safetensors
 import safetensors.torch
 import torch
 
+from fedthorn.core.files import replacing
 from fedthorn.errors import FedthornError, require
-from fedthorn.runs.files import replacing
 
 FORMAT = 1
 FILE_NAME = "checkpoint.safetensors"

@@ -14,8 +14,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from fedthorn import __version__
+from fedthorn.core.files import PARTIAL_FILES, write_json, write_text
 from fedthorn.errors import FedthornError, require
-from fedthorn.runs.files import PARTIAL_FILES, write_json, write_text
 
 FORMAT = 1
 FINISHED = ("completed", "collapsed")

@@ -7,10 +7,10 @@ from logging import getLogger
 from pathlib import Path
 from typing import Any, TypedDict
 
+from fedthorn.core.files import replacing
 from fedthorn.core.layout import Model
 from fedthorn.errors import FedthornError, require
 from fedthorn.runs import recording
-from fedthorn.runs.files import replacing
 from fedthorn.runs.recording import Capture, Recording
 
 logger = getLogger("flwr.fedthorn")

@@ -8,8 +8,8 @@ from typing import Any, Self
 
 from filelock import BaseFileLock, FileLock
 
+from fedthorn.core.files import write_text
 from fedthorn.errors import FedthornError, require
-from fedthorn.runs.files import write_text
 from fedthorn.runs.folder import FORMAT, OutputFolder, Row, csv_text, default_path, require_unused
 
 LOCK = ".lock"

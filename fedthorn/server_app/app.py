@@ -7,14 +7,15 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedthorn.federation.federation import Federation
-from fedthorn.federation.run import Run
+from fedthorn.federation.rounds import Run
 from fedthorn.report import draw
-from fedthorn.runs import ticket
+from fedthorn.runs import request
 from fedthorn.runs.folder import Row
-from fedthorn.runs.options import AUTO
-from fedthorn.runs.settings import RunSettings, choose_settings
-from fedthorn.runs.ticket import Ticket
+from fedthorn.runs.request import RunRequest
+from fedthorn.runs.resuming import choose_settings
 from fedthorn.server_app.deployed import DeployedEngine
+from fedthorn.settings.federation import RunSettings
+from fedthorn.settings.options import AUTO
 
 logger = getLogger("flwr.fedthorn")
 
@@ -31,10 +32,10 @@ def main(grid: Grid, context: Context) -> None:
     given = {name: value for name, value in context.run_config.items() if value != AUTO}
     if grid.run.primary_task_type == SIMULATION:
         run = simulated_run(grid, choose_settings({**given, "engine": "flower"}))
-    elif ticket.KEY in given:
-        run = deployed_run(grid, Ticket.take(str(given[ticket.KEY])))
+    elif request.KEY in given:
+        run = deployed_run(grid, RunRequest.take(str(given[request.KEY])))
     else:
-        run = deployed_run(grid, Ticket(given))
+        run = deployed_run(grid, RunRequest(given))
     logger.info("Report: %s", draw(run.play(_log_round)))
 
 
@@ -47,7 +48,7 @@ def simulated_run(grid: Grid, settings: RunSettings) -> Run:
     return Run(federation, engine)
 
 
-def deployed_run(grid: Grid, ticket: Ticket) -> Run:
+def deployed_run(grid: Grid, ticket: RunRequest) -> Run:
     settings = _deployed_settings(grid, ticket)
     federation = Federation(settings)
     engine = DeployedEngine(federation, grid, _private_seed(ticket, settings))
@@ -56,7 +57,7 @@ def deployed_run(grid: Grid, ticket: Ticket) -> Run:
     return run
 
 
-def _deployed_settings(grid: Grid, ticket: Ticket) -> RunSettings:
+def _deployed_settings(grid: Grid, ticket: RunRequest) -> RunSettings:
     """By default every node takes part, and has ten minutes for a round."""
     given = {**ticket.settings, "engine": "flower"}
     if given.get("resume"):
@@ -65,7 +66,7 @@ def _deployed_settings(grid: Grid, ticket: Ticket) -> RunSettings:
     return choose_settings({"clients": clients, "round-timeout": DEPLOYED_ROUND_SECONDS, **given})
 
 
-def _private_seed(ticket: Ticket, settings: RunSettings) -> int:
+def _private_seed(ticket: RunRequest, settings: RunSettings) -> int:
     if ticket.private_seed is not None:
         return ticket.private_seed
     if "seed" not in ticket.settings:

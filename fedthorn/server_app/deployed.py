@@ -15,7 +15,7 @@ from flwr.serverapp import Grid
 from fedthorn.core.seeds import derive, stream
 from fedthorn.errors import require
 from fedthorn.federation.federation import Federation
-from fedthorn.federation.orders import SERVER_ONLY, Order
+from fedthorn.federation.orders import SERVER_ONLY, TrainInstruction
 from fedthorn.federation.site_files import form_of
 from fedthorn.runs.folder import OutputFolder
 from fedthorn.server_app.engine import Answer, FlowerEngine, answer_in
@@ -85,7 +85,7 @@ class DeployedEngine(FlowerEngine):
         drawn = stream(self.private_seed, "sample", round).choice(len(online), size, replace=False)
         return sorted(online[index] for index in drawn)
 
-    def order(self, client: int) -> Order:
+    def order(self, client: int) -> TrainInstruction:
         withheld = SERVER_ONLY | {"task"} if self._form else SERVER_ONLY
         settings = {k: v for k, v in self.settings.to_dict().items() if k not in withheld}
         attack = self.settings.attack if self.adversary.controls(client) else ""

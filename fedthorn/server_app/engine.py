@@ -14,7 +14,7 @@ from fedthorn.aggregation.aggregator import Outcome
 from fedthorn.core.layout import Model
 from fedthorn.federation import orders
 from fedthorn.federation.federation import Federation
-from fedthorn.federation.orders import Order
+from fedthorn.federation.orders import TrainInstruction
 from fedthorn.server_app.strategy import Server
 from fedthorn.strategies.grid import GridWrapper
 
@@ -44,9 +44,9 @@ class FlowerEngine(ABC):
     def ask(self, messages: Mapping[int, Message]) -> dict[int, Answer]:
         """Deliver the strategy's message for each client. The silent ones get no entry."""
 
-    def order(self, client: int) -> Order:
+    def order(self, client: int) -> TrainInstruction:
         settings = json.dumps(self.settings.to_dict())
-        return Order(settings, self.round, client, self.round_size, self.run_name)
+        return TrainInstruction(settings, self.round, client, self.round_size, self.run_name)
 
     def with_order(self, client: int, content: RecordDict) -> RecordDict:
         return RecordDict({**content, orders.RECORD: ConfigRecord(asdict(self.order(client)))})

@@ -15,7 +15,7 @@ from fedthorn.strategies import records
 from fedthorn.strategies.wrapper import StrategyWrapper
 
 
-class Foreign(StrategyWrapper):
+class ObservedStrategy(StrategyWrapper):
     """Notes what a strategy makes of each round. It gets replies unscreened, as it would at home.
 
     A run can be resumed if the strategy has `state_dict` and `load_state_dict`.

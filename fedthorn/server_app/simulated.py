@@ -9,8 +9,8 @@ from flwr.app import Message, RecordDict
 from flwr.serverapp import Grid
 
 from fedthorn.attacks import detached
-from fedthorn.attacks.actor import AdversaryActor
-from fedthorn.attacks.coordinator import Coordinator
+from fedthorn.attacks.collusion.actor import AdversaryActor
+from fedthorn.attacks.collusion.coordinator import Coordinator
 from fedthorn.federation import orders
 from fedthorn.server_app.dispatch import POLL_SECONDS, Dispatch
 from fedthorn.server_app.engine import Answer, FlowerEngine, as_reply

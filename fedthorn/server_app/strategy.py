@@ -16,7 +16,7 @@ from fedthorn.core.state import Stateful
 from fedthorn.errors import require
 from fedthorn.federation.capture import build_recorder, recorder_options
 from fedthorn.federation.federation import Federation
-from fedthorn.server_app.foreign import Foreign
+from fedthorn.server_app.foreign import ObservedStrategy
 from fedthorn.strategies import Curious, Defended, FedSGD, Ring, records
 from fedthorn.strategies.screened import FedAvgKeywords
 
@@ -65,7 +65,7 @@ class Server:
         self._memory.load_state_dict(state)
 
     @property
-    def _memory(self) -> Stateful | Foreign:
+    def _memory(self) -> Stateful | ObservedStrategy:
         if isinstance(self.core, Defended):
             return self.core.aggregator
         return self.core.relay if isinstance(self.core, Ring) else self.core
@@ -77,7 +77,7 @@ def _ring(federation: Federation) -> Ring:
     return ring
 
 
-def _aggregating(federation: Federation) -> Defended | Foreign:
+def _aggregating(federation: Federation) -> Defended | ObservedStrategy:
     settings = federation.settings
     *stages, rule = Spec.parse_all(settings.defense)
     named = DEFENSES.load(rule.name)
@@ -100,4 +100,4 @@ def _aggregating(federation: Federation) -> Defended | Foreign:
         not stages and settings.server_optimizer == "sgd" and settings.min_replies is None,
         f"{rule.name} does its own aggregation: leave out stages, server-optimizer and min-replies",
     )
-    return own if isinstance(own, Defended) else Foreign(own)
+    return own if isinstance(own, Defended) else ObservedStrategy(own)

@@ -15,7 +15,7 @@ from fedthorn.errors import FedthornError, require
 from fedthorn.strategies import records
 from fedthorn.strategies.grid import wait_for_nodes
 from fedthorn.strategies.screened import FedAvgKeywords, Screened, logger
-from fedthorn.strategies.unnamed import Names
+from fedthorn.strategies.unnamed import StatisticKeys
 
 
 class Keywords(FedAvgKeywords, total=False):
@@ -57,7 +57,7 @@ class Defended(Screened):
         if seed is not None:
             defense.seed(seed)
         self.aggregator = Aggregator(defense, server_optimizer, min_replies)
-        self.names = Names({})
+        self.names = StatisticKeys({})
         self._model: Model | None = None
         self._asked: Sequence[int] = ()
 
@@ -83,7 +83,7 @@ class Defended(Screened):
         if self._model is None:
             model = _read_global(arrays)
             self.aggregator.defense.check(len(nodes))
-            self.names = Names(model)
+            self.names = StatisticKeys(model)
         self._model = records.to_model(self.names.inward(arrays))
         self._asked = nodes
 

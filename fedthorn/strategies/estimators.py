@@ -6,7 +6,7 @@ is a quarter. The maths, the papers and the other options are in `fedthorn.aggre
 
 from typing import Unpack
 
-from fedthorn.aggregation import (
+from fedthorn.aggregation.rules.estimators import (
     bulyan,
     caf,
     centered_clipping,

@@ -11,7 +11,7 @@ from fedthorn.core.layout import Layout
 from fedthorn.errors import require
 from fedthorn.strategies import records
 from fedthorn.strategies.screened import logger
-from fedthorn.strategies.unnamed import Names
+from fedthorn.strategies.unnamed import StatisticKeys
 from fedthorn.strategies.wrapper import with_arrays
 
 
@@ -38,8 +38,10 @@ class Forger:
         names: how to tell BatchNorm's statistics among unnamed arrays. Default: from `sent`.
     """
 
-    def __init__(self, sent: ArrayRecord, count_key: str, names: Names | None = None) -> None:
-        self.names = names or Names(records.to_model(sent))
+    def __init__(
+        self, sent: ArrayRecord, count_key: str, names: StatisticKeys | None = None
+    ) -> None:
+        self.names = names or StatisticKeys(records.to_model(sent))
         self.model = records.to_model(self.names.inward(sent))
         self.count_key = count_key
 

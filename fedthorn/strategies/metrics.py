@@ -13,7 +13,7 @@ LARGEST_METRIC = 1e100
 ABSURD_COUNT = 1000
 """Times the median count. Counts are not capped, which would skew honest clients' averages."""
 
-Form = tuple[str, int | None]
+FileContract = tuple[str, int | None]
 """A metric's name, and its length if it is a list."""
 
 
@@ -48,7 +48,7 @@ def agreeing(
     return copies, odd
 
 
-def _sound_metrics(content: RecordDict) -> dict[Form, MetricRecordValues]:
+def _sound_metrics(content: RecordDict) -> dict[FileContract, MetricRecordValues]:
     """A reply's finite metrics. Of two with one name, the first counts."""
     named: dict[str, MetricRecordValues] = {}
     for record in content.metric_records.values():

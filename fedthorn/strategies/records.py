@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from fedthorn.aggregation import Updates
-from fedthorn.aggregation.kernels import RowPool
+from fedthorn.aggregation.kernels.linear import RowPool
 from fedthorn.aggregation.screening import count_fault
 from fedthorn.core.layout import Layout, Model
 from fedthorn.errors import FedthornError, require

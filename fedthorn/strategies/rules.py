@@ -10,20 +10,20 @@ import torch
 from flwr.app import ArrayRecord, RecordDict
 from torch import Tensor
 
-from fedthorn.aggregation import (
-    Updates,
+from fedthorn.aggregation import Updates
+from fedthorn.aggregation.rules.backdoor import flame
+from fedthorn.aggregation.rules.detectors import (
     afa,
     cosdefense,
     fedrola,
     flair,
-    flame,
     fldetector,
     fltrust,
     foolsgold,
     lasa,
     signguard,
-    thorn,
 )
+from fedthorn.aggregation.thorn import rule as thorn
 from fedthorn.errors import FedthornError, require
 from fedthorn.strategies import records
 from fedthorn.strategies.base import Defended, Keywords

@@ -9,7 +9,7 @@ from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp.strategy import FedAvg
 
 from fedthorn.aggregation.aggregator import Outcome
-from fedthorn.aggregation.kernels import RowPool
+from fedthorn.aggregation.kernels.linear import RowPool
 from fedthorn.core.layout import Model
 from fedthorn.strategies import metrics, records
 

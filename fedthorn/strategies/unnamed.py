@@ -11,7 +11,7 @@ from fedthorn.strategies.wrapper import with_arrays
 BATCH_NORM_ARRAYS = 4
 
 
-class Names:
+class StatisticKeys:
     """Between a model's keys, if they are only positions, and keys that mark its statistics.
 
     BatchNorm ends a run of equally long vectors with scale, shift, mean and variance. The variance

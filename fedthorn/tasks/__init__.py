@@ -1,5 +1,6 @@
-"""Datasets, partitions, models and local training."""
+"""Datasets, partitions and models."""
 
-from fedthorn.tasks.task import Examples, Recipe, Task
+from fedthorn.tasks.task import Examples, Task
+from fedthorn.training.recipe import Recipe
 
 __all__ = ["Examples", "Recipe", "Task"]

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedthorn.errors import FedthornError
-from fedthorn.tasks.sources import fetch
+from fedthorn.tasks.datasets.sources import fetch
 
 UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases"
 SEAPHE = "http://www.seaphe.org/databases/FOIA/lawschs1_1.dta"

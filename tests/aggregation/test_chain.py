@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 import torch
 
-from fedthorn.aggregation import Chain, Stage, kernels
+from fedthorn.aggregation import Chain, Stage
 from fedthorn.aggregation.chain import chained
-from fedthorn.aggregation.fedavg import FedAvg
-from fedthorn.aggregation.fedrola import FedRoLA
-from fedthorn.aggregation.krum import MultiKrum
+from fedthorn.aggregation.kernels import linear
+from fedthorn.aggregation.rules.detectors.fedrola import FedRoLA
+from fedthorn.aggregation.rules.estimators.krum import MultiKrum
+from fedthorn.aggregation.rules.fedavg import FedAvg
 from fedthorn.errors import FedthornError
 from tests.aggregation import literal
 from tests.aggregation.rounds import SPANS, assert_close, build, make_rows, updates_of
@@ -136,7 +137,7 @@ def test_statistics_follow_scaling_and_mixing_without_a_copy():
 @pytest.mark.parametrize("name", ["bulyan", "arc+nnm+trimmed-mean"])
 def test_threads_do_not_change_the_result(name, monkeypatch):
     rows = np.random.default_rng(0).normal(size=(36, 70_000))
-    monkeypatch.setattr(kernels, "VALUES_PER_THREAD", 1)
+    monkeypatch.setattr(linear, "VALUES_PER_THREAD", 1)
     results = []
     for threads in (1, 3):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
@@ -145,7 +146,7 @@ def test_threads_do_not_change_the_result(name, monkeypatch):
 
 
 def test_the_pool_lends_its_memory_again_only_once_no_view_of_it_is_left():
-    pool = kernels.RowPool()
+    pool = linear.RowPool()
     address = pool.take(4, 100).data_ptr()
     kept = pool.take(3, 100).fill_(1)[1]
     assert kept.untyped_storage().data_ptr() == address

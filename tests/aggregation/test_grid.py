@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from fedthorn.catalog import ATTACKS
-from fedthorn.experiments.local import LocalEngine
 from fedthorn.federation.federation import Federation
-from fedthorn.runs.settings import RunSettings
+from fedthorn.federation.local_engine import LocalEngine
+from fedthorn.settings.federation import RunSettings
 from fedthorn.tasks import Examples, Recipe, Task
 from tests.aggregation.rounds import CHAINS, RULES
 

@@ -5,7 +5,7 @@ import torch
 
 from fedthorn.aggregation import Chain, Defense, Updates, Verdict
 from fedthorn.aggregation.aggregator import Aggregator
-from fedthorn.aggregation.nnm import NNM
+from fedthorn.aggregation.stages.nnm import NNM
 from fedthorn.attacks import Attack
 from fedthorn.attacks.adversary import Coalition
 from fedthorn.errors import FedthornError

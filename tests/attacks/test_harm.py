@@ -9,9 +9,9 @@ from numpy.linalg import norm
 
 from fedthorn.aggregation import build_defense
 from fedthorn.errors import DivergedError
-from fedthorn.experiments.local import LocalEngine
 from fedthorn.federation.federation import Federation
-from fedthorn.runs.settings import RunSettings
+from fedthorn.federation.local_engine import LocalEngine
+from fedthorn.settings.federation import RunSettings
 from tests.attacks.support import as_sent, exact, forge, honest_round
 
 FEW = {"clients": 20, "per_round": 20, "rounds": 15, "local_epochs": 1}

@@ -6,7 +6,7 @@ from numpy.linalg import norm
 from fedthorn.aggregation import Updates
 from fedthorn.attacks import Adversary, Attack
 from fedthorn.errors import FedthornError
-from fedthorn.runs.settings import MOST_CLIENTS
+from fedthorn.settings.federation import MOST_CLIENTS
 from tests.attacks.support import (
     LAST_WEIGHT,
     SPANS,

@@ -19,7 +19,7 @@ MARK = "FEDTHORN_TEST_RUN"
 """A variable that every process of one run inherits, however it detaches itself."""
 PATIENCE_SECONDS = 300
 BROKEN_DEFENSE = """
-from fedthorn.aggregation.fedavg import FedAvg
+from fedthorn.aggregation.rules.fedavg import FedAvg
 
 class Broken(FedAvg):
     def aggregate(self, updates):

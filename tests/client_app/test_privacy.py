@@ -14,13 +14,13 @@ from fedthorn.client_app.privacy import LEDGER, PrivacyMod, dp_sgd
 from fedthorn.core.entropy import secret_generator
 from fedthorn.errors import FedthornError
 from fedthorn.federation.federation import Federation
-from fedthorn.federation.run import Run
+from fedthorn.federation.rounds import Run
 from fedthorn.leakage import Training, client_update
-from fedthorn.leakage.dp_sgd import Plan, Steps, private_steps, spent
-from fedthorn.leakage.network import flattened
-from fedthorn.runs.settings import RunSettings
+from fedthorn.settings.federation import RunSettings
+from fedthorn.training.functional.model import flattened
+from fedthorn.training.privacy.dp_sgd import Plan, Steps, private_steps, spent
 from tests.flower_grid import LocalGrid
-from tests.strategies.test_server import SMALL, InProcess
+from tests.server_app.test_server import SMALL, InProcess
 
 CHANGE = torch.tensor([0.1, -0.9, 0.4, 0.0])
 

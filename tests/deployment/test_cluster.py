@@ -20,7 +20,7 @@ from fedthorn.deployment import bundles, control, keys
 from fedthorn.deployment.topology import Topology
 from fedthorn.errors import FedthornError
 from fedthorn.experiments import run
-from fedthorn.experiments.reconstruct import reconstruct_recording
+from fedthorn.experiments.reconstruction.recordings import reconstruct_recording
 from fedthorn.runs.folder import OutputFolder
 
 pytestmark = pytest.mark.xdist_group("cluster")

@@ -1,8 +1,8 @@
 import pytest
 
 from fedthorn.report.arena import rank
-from fedthorn.report.published import SETUP, published
 from fedthorn.report.results import Result
+from fedthorn.report.sweeps.published import SETUP, published
 
 
 def results(table, **scores):

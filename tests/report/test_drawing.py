@@ -6,11 +6,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedthorn.report import draw
-from fedthorn.report.axes import Axis
-from fedthorn.report.charts import Bar, Series, bar_chart, line_chart
-from fedthorn.report.tables import Entry, Table
-from fedthorn.runs.sweep import Grid
+from fedthorn.report.drawing.axes import Axis
+from fedthorn.report.drawing.charts import Bar, Series, bar_chart, line_chart
+from fedthorn.report.drawing.tables import Entry, Table
 from fedthorn.runs.sweep_folder import Cell, SweepFolder
+from fedthorn.settings.sweep import SweepGrid
 
 TABLE = Table(
     "t",
@@ -72,7 +72,7 @@ def swept(tmp_path):
     """A sweep's page, where accuracy is a hundredth of the clients plus a point per seed."""
 
     def page(**settings):
-        grid = Grid.load(None, {"defense": "median", "seeds": 3, **settings})
+        grid = SweepGrid.load(None, {"defense": "median", "seeds": 3, **settings})
         cells = [Cell(point.values, str(i), str(i)) for i, point in enumerate(grid.points())]
         folder = SweepFolder.open(tmp_path, grid.to_dict(), cells)
         for cell in cells:

@@ -14,7 +14,7 @@ from fedthorn.federation.scoring import score_round, summarise
 from fedthorn.report import draw
 from fedthorn.report.clients import STATES
 from fedthorn.runs.folder import OutputFolder
-from fedthorn.runs.settings import RunSettings
+from fedthorn.settings.federation import RunSettings
 
 HOSTILE = '</script><img src=x onerror="alert(1)">'
 

@@ -4,8 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from fedthorn.core import files
 from fedthorn.errors import FedthornError
-from fedthorn.runs import files
 from fedthorn.runs.folder import OutputFolder
 
 

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedthorn.experiments import run
-from fedthorn.experiments.reconstruct import reconstruct_recording
+from fedthorn.experiments.reconstruction.recordings import reconstruct_recording
 from fedthorn.report import draw
 from fedthorn.runs import checkpoint, recording
 from fedthorn.runs.folder import FORMAT, OutputFolder

@@ -11,7 +11,7 @@ from torch import nn
 
 from fedthorn.errors import FedthornError
 from fedthorn.strategies import Defended, FedRoLA, FedSGD, FLTrust, Median, MultiKrum
-from fedthorn.strategies.unnamed import Names
+from fedthorn.strategies.unnamed import StatisticKeys
 from tests.flower_grid import LocalGrid
 from tests.strategies.support import STEP, arrays_of, build, honest, initial, record, trained
 
@@ -187,7 +187,7 @@ def unnamed(arrays):
 
 def marked(arrays):
     model = {key: torch.as_tensor(array) for key, array in unnamed(arrays).items()}
-    return [key for key in Names(model).inward(ArrayRecord(model)) if not key.isdecimal()]
+    return [key for key in StatisticKeys(model).inward(ArrayRecord(model)) if not key.isdecimal()]
 
 
 def test_batch_norm_is_found_in_a_list_and_other_norms_are_not():

@@ -9,10 +9,10 @@ import torch
 from fedthorn.catalog import MODELS, TASKS
 from fedthorn.core.seeds import torch_seeded
 from fedthorn.errors import FedthornError
-from fedthorn.experiments.local import run_locally
-from fedthorn.runs.settings import RunSettings
-from fedthorn.tasks.job import Job
-from fedthorn.tasks.training import Trainer
+from fedthorn.federation.local_engine import run_locally
+from fedthorn.settings.federation import RunSettings
+from fedthorn.training.job import Job
+from fedthorn.training.trainer import Trainer
 
 
 @pytest.mark.parametrize(

@@ -5,7 +5,7 @@ from torch import nn
 
 from fedthorn.errors import FedthornError
 from fedthorn.federation.federation import Federation
-from fedthorn.runs.settings import RunSettings
+from fedthorn.settings.federation import RunSettings
 
 
 def with_hidden_state():

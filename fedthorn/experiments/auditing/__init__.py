@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedthorn.errors import require
-from fedthorn.runs.audit_settings import AuditSettings
 from fedthorn.runs.folder import OutputFolder, require_unused
+from fedthorn.settings.audit import AuditSettings
 
 if TYPE_CHECKING:
     import pandas as pd
     from torch import nn
 
-    from fedthorn.intake import Dataset
     from fedthorn.leakage import TableEncoder
+    from fedthorn.tables.reading import Dataset
 
 BUNDLED = "scikit-learn's breast cancer table"
 
@@ -54,7 +54,7 @@ def audit(
 
     import pandas as pd
 
-    from fedthorn.intake import read_table
+    from fedthorn.tables.reading import read_table
 
     in_memory = isinstance(table, pd.DataFrame)
     source = "a DataFrame" if in_memory else BUNDLED if table is None else Path(table).name
@@ -74,7 +74,7 @@ def audit(
     watcher = watcher or Watcher()
     watcher.read(dataset)
 
-    from fedthorn.experiments.auditing.run import run_audit
+    from fedthorn.experiments.auditing.procedure import run_audit
     from fedthorn.experiments.auditing.subject import Subject
 
     return run_audit(Subject(source, dataset, settings, own, encoder), watcher)

@@ -1,7 +1,7 @@
 """A setting as code to paste into a Flower client, or as a site's node config."""
 
-from fedthorn.runs.audit_settings import AuditSettings
-from fedthorn.runs.privacy_settings import NODE_PREFIX, Protection
+from fedthorn.settings.audit import AuditSettings
+from fedthorn.settings.privacy import NODE_PREFIX, Protection
 
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam"}
 

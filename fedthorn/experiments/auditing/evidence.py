@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 
 from fedthorn.experiments.tabular import Trial
-from fedthorn.intake import ColumnNote
-from fedthorn.intake.grid import fold
 from fedthorn.report.results import Estimate
+from fedthorn.tables.reading import ColumnNote
+from fedthorn.tables.reading.grid import fold
 
 EXAMPLES = 5
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedthorn.experiments.auditing.subject import Subject
-from fedthorn.runs.audit_settings import MOST_ROWS
+from fedthorn.settings.audit import MOST_ROWS
 
 GROWTH = 8
 """Larger batches, more steps and a sum of clients each multiply the rows in an update by this."""

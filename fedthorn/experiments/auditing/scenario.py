@@ -12,9 +12,9 @@ from fedthorn.experiments import tabular
 from fedthorn.experiments.auditing.subject import Subject
 from fedthorn.experiments.tabular import Trial
 from fedthorn.leakage import Training, client_update
-from fedthorn.leakage.dp_sgd import Plan, check_model
-from fedthorn.leakage.network import flattened
-from fedthorn.runs.audit_settings import AuditSettings
+from fedthorn.settings.audit import AuditSettings
+from fedthorn.training.functional.model import flattened
+from fedthorn.training.privacy.dp_sgd import Plan, check_model
 
 EASY_ROWS = 4
 CHECKPOINTS = 5

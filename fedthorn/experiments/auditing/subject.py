@@ -10,9 +10,9 @@ from fedthorn.core.seeds import derive, stream
 from fedthorn.errors import require
 from fedthorn.experiments.tabular import Rows, build_network, majority_rate, named_network
 from fedthorn.federation.federation import pick_device
-from fedthorn.intake import Dataset
 from fedthorn.leakage import CategoricalColumn, TableEncoder
-from fedthorn.runs.audit_settings import USUAL_MODEL, AuditSettings
+from fedthorn.settings.audit import USUAL_MODEL, AuditSettings
+from fedthorn.tables.reading import Dataset
 
 TEST_SHARE = 0.2
 MOST_TRAINING_ROWS, MOST_TEST_ROWS = 40_000, 10_000

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fedthorn.runs.folder import OutputFolder, require_unused
-from fedthorn.runs.study_settings import StudySettings
+from fedthorn.settings.study import StudySettings
 
 OnProgress = Callable[[int, int], None]
 """Called with the number of cases done and the number in all."""
@@ -15,6 +15,6 @@ def study(name: str, on_progress: OnProgress | None = None, **given: Any) -> Out
     settings = StudySettings.of(given, {"name": name if ":" in name else name.lower()})
     require_unused(settings.out)
 
-    from fedthorn.experiments.studies.run import run_study
+    from fedthorn.experiments.studies.schedule import run_study
 
     return run_study(settings, on_progress)

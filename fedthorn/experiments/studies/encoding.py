@@ -1,7 +1,7 @@
 """Thesis §4.1 and §4.2: one-hot against binary encoding, for leakage and for accuracy."""
 
 from fedthorn.experiments import tabular
-from fedthorn.experiments.studies.lab import ADULT, LAW, Case, Lab, Study
+from fedthorn.experiments.studies.study import ADULT, LAW, Case, CaseRun, Study
 from fedthorn.leakage import Training
 
 BATCH_SIZES = (4, 8, 16, 32, 64, 128)
@@ -37,10 +37,10 @@ def cases(full: bool) -> list[Case]:
     return leakage + [Case(name, training=ONE_EPOCH, encoding=name, play=train) for name in trained]
 
 
-def train(lab: Lab) -> None:
-    model = lab.network()
-    tabular.train(model, lab.rows, ONE_EPOCH, len(lab.rows), range(1), lab.seed)
-    lab.grade_network(f"{lab.case.encoding} encoding", model)
+def train(case_run: CaseRun) -> None:
+    model = case_run.network()
+    tabular.train(model, case_run.rows, ONE_EPOCH, len(case_run.rows), range(1), case_run.seed)
+    case_run.grade_network(f"{case_run.case.encoding} encoding", model)
 
 
 STUDY = Study(

@@ -5,9 +5,9 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 from fedthorn.core.seeds import stream
-from fedthorn.experiments.studies.lab import ADULT, ATTACKERS, Case, Lab, Study
 from fedthorn.experiments.studies.metrics import Confusion, rates
 from fedthorn.experiments.studies.ring import BATCH, go_round, others_turns
+from fedthorn.experiments.studies.study import ADULT, ATTACKERS, Case, CaseRun, Study
 from fedthorn.experiments.tabular import Rows
 
 PEERS, BATCHES_PER_TURN = 4, 2
@@ -21,23 +21,23 @@ THESIS_CELLS = 58.0
 BINS = 6
 
 
-def play(lab: Lab) -> None:
-    model, rounds = lab.network(), []
-    for round in range(FULL_ROUNDS if lab.settings.full else QUICK_ROUNDS):
-        rounds.append(lab.attack(model, round))
-        go_round(lab, model, range(round, round + 1))
+def play(case_run: CaseRun) -> None:
+    model, rounds = case_run.network(), []
+    for round in range(FULL_ROUNDS if case_run.settings.full else QUICK_ROUNDS):
+        rounds.append(case_run.attack(model, round))
+        go_round(case_run, model, range(round, round + 1))
     true = _joined([next(iter(trials.values())).batch for trials in rounds])
     sources = {"true rows": true}
     for name in ATTACKERS:
         found = [trials[name].found for trials in rounds if trials[name].score]
         if found:
             sources[name] = _joined([Rows(each.table, each.labels, true.encoder) for each in found])
-    sources["no information"] = _guessed(lab, true)
+    sources["no information"] = _guessed(case_run, true)
     for name, rows in sources.items():
-        trees = HistGradientBoostingClassifier(random_state=lab.seed)
+        trees = HistGradientBoostingClassifier(random_state=case_run.seed)
         trees.fit(rows.inputs.numpy(), rows.labels)
-        lab.grade(name, trees.predict(lab.test_rows.inputs.numpy()))
-        _record_distributions(lab, name, rows)
+        case_run.grade(name, trees.predict(case_run.test_rows.inputs.numpy()))
+        _record_distributions(case_run, name, rows)
 
 
 def _joined(parts: list[Rows]) -> Rows:
@@ -45,23 +45,23 @@ def _joined(parts: list[Rows]) -> Rows:
     return Rows(features, np.concatenate([part.labels for part in parts]), parts[0].encoder)
 
 
-def _guessed(lab: Lab, true: Rows) -> Rows:
+def _guessed(case_run: CaseRun, true: Rows) -> Rows:
     """The control: the true labels, beside cells drawn from their columns at random."""
-    random = stream(lab.seed, "guess")
+    random = stream(case_run.seed, "guess")
     drawn = {
         name: column.sample(len(true), replace=True, random_state=random, ignore_index=True)
-        for name, column in lab.rows.features.items()
+        for name, column in case_run.rows.features.items()
     }
     return Rows(pd.DataFrame(drawn), true.labels, true.encoder)
 
 
-def _record_distributions(lab: Lab, source: str, rows: Rows) -> None:
+def _record_distributions(case_run: CaseRun, source: str, rows: Rows) -> None:
     for name, column in rows.features.items():
-        binned = _binned(column, lab.rows.features[name])
+        binned = _binned(column, case_run.rows.features[name])
         for label, values in binned.groupby(rows.labels):
             for value, share in values.value_counts(normalize=True, sort=False).items():
                 place = {"source": source, "column": name, "label": label, "value": value}
-                lab.record("distributions", **place, share=share)
+                case_run.record("distributions", **place, share=share)
 
 
 def _binned(column: pd.Series, whole: pd.Series) -> pd.Series:

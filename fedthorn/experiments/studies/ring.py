@@ -6,7 +6,7 @@ from torch import nn
 
 from fedthorn.core.seeds import stream
 from fedthorn.experiments import tabular
-from fedthorn.experiments.studies.lab import ADULT, Case, Lab, Study
+from fedthorn.experiments.studies.study import ADULT, Case, CaseRun, Study
 from fedthorn.leakage import Training
 
 FIGURE_4_5 = {2: 93.2, 4: 80.9, 8: 75.4, 16: 76.2}
@@ -21,21 +21,21 @@ def others_turns(peers: int, batch_size: int) -> Training:
     return Training(sends="weights", batch_size=batch_size, clients=peers - 1, topology="ring")
 
 
-def go_round(lab: Lab, model: nn.Module, rounds: range) -> None:
+def go_round(case_run: CaseRun, model: nn.Module, rounds: range) -> None:
     """Train with every peer, the attacker included."""
-    others = lab.case.training
+    others = case_run.case.training
     everyone = replace(others, clients=others.clients + 1)
-    rows = lab.case.rows // others.clients * everyone.clients
-    tabular.train(model, lab.rows, everyone, rows, rounds, lab.seed)
+    rows = case_run.case.rows // others.clients * everyone.clients
+    tabular.train(model, case_run.rows, everyone, rows, rounds, case_run.seed)
 
 
-def play(lab: Lab) -> None:
-    model = lab.network()
-    attacked = int(stream(lab.seed, "round").integers(1, ROUNDS))
-    go_round(lab, model, range(attacked))
-    lab.attack(model)
-    go_round(lab, model, range(attacked, ROUNDS))
-    lab.grade_network(f"{lab.case.x} peers, {lab.case.setting}", model)
+def play(case_run: CaseRun) -> None:
+    model = case_run.network()
+    attacked = int(stream(case_run.seed, "round").integers(1, ROUNDS))
+    go_round(case_run, model, range(attacked))
+    case_run.attack(model)
+    go_round(case_run, model, range(attacked, ROUNDS))
+    case_run.grade_network(f"{case_run.case.x} peers, {case_run.case.setting}", model)
 
 
 def cases(full: bool) -> list[Case]:

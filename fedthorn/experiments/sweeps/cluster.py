@@ -14,10 +14,10 @@ from typing import Any
 import joblib
 import torch
 
+from fedthorn.core.offline import SWITCHES, offline_environment
 from fedthorn.errors import FedthornError, require
-from fedthorn.experiments.sweeps.worker import Files, Order, failure, play
-from fedthorn.runs.offline import SWITCHES, offline_environment
-from fedthorn.runs.sweep_options import Placement
+from fedthorn.experiments.sweeps.worker import Files, PlannedRun, failure, play
+from fedthorn.settings.placement import Placement
 
 LOOPBACK = ("127.", "localhost:")
 LOOPBACK_SWITCH = "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
@@ -28,7 +28,7 @@ OBJECT_STORE_BYTES = 256 * 2**20
 """Only text files pass through it. By default Ray would set aside a third of the memory."""
 
 
-def play_on_ray(orders: Sequence[Order], placement: Placement) -> Iterator[tuple[str, Files]]:
+def play_on_ray(orders: Sequence[PlannedRun], placement: Placement) -> Iterator[tuple[str, Files]]:
     """Each run's name and files, as it ends. Ray replays a run whose worker is lost."""
     with _connected(placement, len(orders)) as ray:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
@@ -53,7 +53,7 @@ def play_on_ray(orders: Sequence[Order], placement: Placement) -> Iterator[tuple
 
 
 def _needs(
-    order: Order, nodes: Sequence[Mapping[str, float]], placement: Placement
+    order: PlannedRun, nodes: Sequence[Mapping[str, float]], placement: Placement
 ) -> dict[str, float]:
     """The run's share of a node. Ray would wait for ever for more than any node has."""
     device = order.settings["device"]

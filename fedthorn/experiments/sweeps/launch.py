@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from fedthorn.report import draw
 from fedthorn.runs.folder import FINISHED
-from fedthorn.runs.options import home_expanded
-from fedthorn.runs.sweep import Grid
-from fedthorn.runs.sweep_options import Placement
+from fedthorn.settings.options import home_expanded
+from fedthorn.settings.placement import Placement
+from fedthorn.settings.sweep import SweepGrid
 
 if TYPE_CHECKING:
-    from fedthorn.experiments.sweeps.worker import Files, Order
+    from fedthorn.experiments.sweeps.worker import Files, PlannedRun
     from fedthorn.runs.sweep_folder import SweepFolder
 
 
@@ -39,7 +39,11 @@ def sweep(
     placement = Placement.of(
         {k: overrides.pop(k) for k in Placement.model_fields & overrides.keys()}
     )
-    grid = Grid.load(source, overrides).adding("defense", add_defense).adding("attack", add_attack)
+    grid = (
+        SweepGrid.load(source, overrides)
+        .adding("defense", add_defense)
+        .adding("attack", add_attack)
+    )
     points = grid.points()
     path = home_expanded(out) if out else None
 
@@ -67,7 +71,7 @@ def sweep(
 
 
 def _play(
-    orders: Sequence["Order"], placement: Placement
+    orders: Sequence["PlannedRun"], placement: Placement
 ) -> Generator[tuple[str, "Files"], None, None]:
     from fedthorn.experiments.sweeps.cluster import play_on_ray
     from fedthorn.experiments.sweeps.worker import play
@@ -80,6 +84,6 @@ def _play(
         yield from ((order.name, play(order)) for order in orders)
 
 
-def _suits_a_worker(order: "Order") -> bool:
+def _suits_a_worker(order: "PlannedRun") -> bool:
     """The flower engine starts a Ray of its own, and no worker can import a notebook's classes."""
     return order.settings["engine"] == "local" and "__main__:" not in str(order.settings)

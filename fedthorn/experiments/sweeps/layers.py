@@ -6,16 +6,16 @@ import torch
 
 from fedthorn.aggregation import Updates
 from fedthorn.aggregation.aggregator import Aggregator, Outcome
-from fedthorn.aggregation.fedrola import FedRoLA
+from fedthorn.aggregation.rules.detectors.fedrola import FedRoLA
 from fedthorn.catalog import DEFENSES
 from fedthorn.core.layout import Model
 from fedthorn.errors import require
-from fedthorn.experiments.local import LocalEngine
 from fedthorn.federation.federation import Federation
-from fedthorn.federation.run import Run
+from fedthorn.federation.local_engine import LocalEngine
+from fedthorn.federation.rounds import Run
 from fedthorn.report import draw
 from fedthorn.runs.folder import OutputFolder, Row
-from fedthorn.runs.settings import RunSettings
+from fedthorn.settings.federation import RunSettings
 
 
 class WatchedAggregator(Aggregator):

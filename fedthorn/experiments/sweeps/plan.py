@@ -15,12 +15,12 @@ from fedthorn.catalog import ORACLE, Spec
 from fedthorn.core.layout import Layout
 from fedthorn.errors import FedthornError, require
 from fedthorn.experiments.sweeps.layers import build_indices
-from fedthorn.experiments.sweeps.worker import Order
+from fedthorn.experiments.sweeps.worker import PlannedRun
 from fedthorn.federation.federation import Federation, build_adversary, defense_of, pick_device
-from fedthorn.runs.settings import NO_ATTACK, NO_DEFENSE, RunSettings
-from fedthorn.runs.sweep import Point, spelt
 from fedthorn.runs.sweep_folder import Cell
-from fedthorn.runs.sweep_options import Placement
+from fedthorn.settings.federation import NO_ATTACK, NO_DEFENSE, RunSettings
+from fedthorn.settings.placement import Placement
+from fedthorn.settings.sweep import Point, spelt
 
 WHEREABOUTS = ("data-dir", "device", "round-timeout")
 """Unless they are swept, these may change when a sweep is resumed."""
@@ -34,7 +34,7 @@ ATTACK = ("attack", "attackers", "knowledge")
 
 def plan(
     points: Sequence[Point], layer_indices: Sequence[str], placement: Placement
-) -> tuple[list[Cell], list[Order]]:
+) -> tuple[list[Cell], list[PlannedRun]]:
     """The sweep's cells, and its distinct runs.
 
     Runs go seed by seed, so that a sweep cut short has whole seeds. Within a seed the reference
@@ -48,17 +48,19 @@ def plan(
     }
     fixed = {name for name in WHEREABOUTS if len({p.values.get(name) for p in points}) == 1}
     cells: list[Cell] = []
-    orders: dict[str, Order] = {}
+    orders: dict[str, PlannedRun] = {}
     for values, settings in points:
         facts = {name: value for name, value in _facts(settings).items() if name not in fixed}
         same = _essential(facts, oracle_keys[_pick(settings, ATTACK)])
         name = _name({**same, "code": _own_code(same), "layers": list(layer_indices)})
         cells.append(Cell(values, _digest(facts), name))
-        order = Order(name, _portable(settings, placement), layer_indices, placement.cpus_per_run)
+        order = PlannedRun(
+            name, _portable(settings, placement), layer_indices, placement.cpus_per_run
+        )
         orders.setdefault(name, order)
     seeds = {seed: turn for turn, seed in enumerate(dict.fromkeys(s.seed for s in everything))}
 
-    def turn(order: Order) -> tuple[int, bool, str]:
+    def turn(order: PlannedRun) -> tuple[int, bool, str]:
         reference = order.name.startswith((f"{ORACLE}_", f"{NO_DEFENSE}_{NO_ATTACK}_"))
         return seeds[order.settings["seed"]], not reference, _digest(order.name)
 

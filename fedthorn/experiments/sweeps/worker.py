@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from fedthorn.errors import FedthornError
-from fedthorn.experiments.launch import run
+from fedthorn.experiments.launch.engines import run
 from fedthorn.experiments.sweeps.layers import run_recording_layers
 from fedthorn.runs.folder import FORMAT
-from fedthorn.runs.settings import RunSettings
+from fedthorn.settings.federation import RunSettings
 
 KEPT = (".csv", ".html", ".json")
 """Models are not kept: those of a large grid would fill a disk."""
@@ -22,7 +22,7 @@ Files = dict[str, str]
 
 
 @dataclass(frozen=True)
-class Order:
+class PlannedRun:
     """One run to play."""
 
     name: str
@@ -31,7 +31,7 @@ class Order:
     threads: int
 
 
-def play(order: Order) -> Files:
+def play(order: PlannedRun) -> Files:
     """The text of the run's files. A run that raises gives a summary that says why."""
     # The thread count decides how sums are split, and so the last bits of every result.
     threads = torch.get_num_threads()

@@ -1,0 +1,1 @@
+"""The tensor operations on which the rules spend their time."""

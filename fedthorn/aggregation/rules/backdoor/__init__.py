@@ -1,0 +1,1 @@
+"""Published rules that are aimed at backdoors."""

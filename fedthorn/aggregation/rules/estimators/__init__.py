@@ -1,0 +1,1 @@
+"""Robust estimates of the mean, from one round's distances, ranks or spectrum."""

@@ -1,0 +1,1 @@
+"""Steps that clip, mix or filter the updates before a rule sees them."""

@@ -1,0 +1,1 @@
+"""Thorn, the default defence. `docs/thorn.md` gives the whole rule."""

@@ -1,0 +1,1 @@
+"""Attacks on the model's accuracy that are shaped to a defence."""

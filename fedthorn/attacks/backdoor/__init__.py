@@ -1,0 +1,1 @@
+"""Attacks that teach the model a trigger, and leave its accuracy alone."""

@@ -1,0 +1,1 @@
+"""How malicious clients in different processes act as one adversary."""

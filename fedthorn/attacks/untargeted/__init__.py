@@ -1,0 +1,1 @@
+"""Attacks on the model's accuracy that take no notice of the defence."""

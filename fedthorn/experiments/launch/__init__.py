@@ -1,0 +1,1 @@
+"""Starting one run, on either engine."""

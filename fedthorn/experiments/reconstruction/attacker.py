@@ -1,0 +1,125 @@
+"""From a recorded exchange to rows: what an attacker does with the model's definition."""
+
+import copy
+
+from torch import Tensor, nn
+
+from fedthorn.catalog.registry import suggest
+from fedthorn.core.layout import Model
+from fedthorn.errors import require
+from fedthorn.experiments.tabular import build_network, named_network
+from fedthorn.federation.federation import pick_device
+from fedthorn.leakage import METHODS, Reconstruction, TableEncoder, Training, reconstruct
+from fedthorn.runs.recording import Capture
+from fedthorn.settings.reconstruction import ReconstructSettings
+from fedthorn.training.functional.model import FunctionalModel, flattened
+
+
+class Attacker:
+    """Holds all that the attack may know. The true rows are nowhere in it."""
+
+    def __init__(self, settings: ReconstructSettings, encoder: TableEncoder) -> None:
+        method = settings.method
+        require(method in METHODS, f"unknown method {method!r}; {suggest(method, METHODS)}")
+        self.settings = settings
+        self.encoder = encoder
+        self.network = _build_network(settings, encoder.width).to(pick_device(settings.device))
+
+    def check(self, capture: Capture) -> None:
+        """Refuse a model, schema or training that cannot have made this capture."""
+        self._names(capture.sent)
+        FunctionalModel(self.network, self._training(capture), self.encoder.width)
+
+    def rows(self, capture: Capture) -> int:
+        counts = [self.settings.client_rows or count for count in capture.counts]
+        require(
+            all(count and count % 1 == 0 for count in counts),
+            "its reply gave no whole sample count: say how many rows it had with --client-rows",
+        )
+        return int(sum(filter(None, counts)))
+
+    def attack(self, capture: Capture) -> Reconstruction:
+        names = self._names(capture.sent)
+        sent = {name: capture.sent[key] for name, key in names.items()}
+        self.network.load_state_dict(sent, strict=False)
+        trained = [name for name, each in self.network.named_parameters() if each.requires_grad]
+        returned = {name: capture.returned[names[name]] for name in trained}
+        return reconstruct(
+            self.network,
+            self._update(sent, returned),
+            self.encoder,
+            self.rows(capture),
+            training=self._training(capture),
+            method=self.settings.method,
+            effort=self.settings.effort,
+            seed=self.settings.seed,
+        )
+
+    def _update(self, sent: Model, returned: Model) -> dict[str, Tensor]:
+        change = {name: array.double() - sent[name].double() for name, array in returned.items()}
+        # Trained weights lie nearer to those sent than to zero, and a gradient does not.
+        moved, size = (flattened(each.values()).double().norm() for each in (change, returned))
+        if self.settings.sends == "gradient":
+            require(not 2 * moved < size, "it holds weights, not a gradient: set --sends weights")
+            return dict(returned)
+        require(
+            not moved > size,
+            "it is far from the weights sent out: if clients send gradients, set --sends gradient",
+        )
+        return change
+
+    def _names(self, recorded: Model) -> dict[str, str]:
+        """Each of the network's names with its key in the recording. Lists are matched in order."""
+        arrays = self.network.state_dict()
+        parameters = dict(self.network.named_parameters())
+        advice = "pass the model that the clients trained, and the schema that encoded its rows"
+        if all(key.isdecimal() for key in recorded):
+            own = arrays if len(recorded) == len(arrays) else parameters
+            require(
+                len(recorded) == len(own),
+                f"the recording has {len(recorded)} arrays and the model {len(arrays)}: {advice}",
+            )
+            names = dict(zip(own, recorded, strict=True))
+        else:
+            differing = (recorded.keys() - arrays.keys()) | (parameters.keys() - recorded.keys())
+            require(
+                not differing,
+                f"only one of the recording and the model has {sorted(differing)[:3]}: {advice}",
+            )
+            names = {name: name for name in recorded}
+        for name, key in names.items():
+            found, expected = tuple(recorded[key].shape), tuple(arrays[name].shape)
+            require(
+                found == expected,
+                f"{name} has shape {found} in the recording and {expected} in the model: {advice}",
+            )
+        return names
+
+    def _training(self, capture: Capture) -> Training:
+        settings = self.settings
+        return Training(
+            sends=settings.sends,
+            batch_size=settings.batch_size,
+            epochs=settings.local_epochs,
+            shuffle=settings.shuffle,
+            optimizer=settings.local_optimizer,
+            lr=settings.learning_rate * settings.lr_decay ** (capture.round - 1),
+            momentum=settings.momentum,
+            weight_decay=settings.weight_decay,
+            loss=settings.loss,
+            classes=settings.classes,
+            clients=len(capture.clients),
+            topology="ring" if capture.topology == "ring" else "parallel",
+            clip_norm=settings.clip_norm,
+            noise_multiplier=settings.noise_multiplier,
+            noise=settings.noise,
+            top_k=settings.top_k,
+            quantize_bits=settings.quantize_bits,
+        )
+
+
+def _build_network(settings: ReconstructSettings, width: int) -> nn.Module:
+    name = str(settings.model)
+    if (named := named_network(name)) is not None:
+        return copy.deepcopy(named).train()
+    return build_network(name, width, settings.classes, settings.seed)

@@ -1,0 +1,1 @@
+"""Finding rows in a gradient's row spaces, each with a proof."""

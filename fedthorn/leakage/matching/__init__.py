@@ -1,0 +1,1 @@
+"""Gradient inversion: searching for rows whose update matches the one that was sent."""

@@ -1,0 +1,1 @@
+"""Charts, tables and templates, which every page is made of."""

@@ -1,0 +1,1 @@
+"""Every command's settings. Each field is a flag, a TOML key and a row of the manual."""

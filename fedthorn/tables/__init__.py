@@ -1,0 +1,1 @@
+"""A user's table: read, typed and encoded for a network."""

@@ -1,0 +1,1 @@
+"""The built-in datasets, and where their files come from."""

@@ -1,0 +1,1 @@
+"""Many clients' training at once."""

@@ -1,0 +1,140 @@
+"""The step of local training, which every way of running clients shares.
+
+g ← g / max(1, ‖g‖ / max_grad_norm), after zeroing its frozen coordinates
+v ← momentum·v + g + weight_decay·w
+w ← w − learning_rate·v
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+import torch.utils.deterministic
+from torch import Tensor, nn
+from torch.optim.sgd import sgd
+
+from fedthorn.core.layout import Layout, Model
+from fedthorn.core.seeds import torch_seeded
+from fedthorn.training.job import PADDING, Job, Trained
+from fedthorn.training.recipe import Recipe
+
+NORM_EPSILON = 1e-6
+"""As in `torch.nn.utils.clip_grad_norm_`."""
+
+
+def excess(norm: Tensor, recipe: Recipe) -> Tensor:
+    """What a gradient of this norm is divided by to clip it."""
+    return norm.add(NORM_EPSILON).div_(recipe.max_grad_norm).clamp_(min=1)
+
+
+@torch.no_grad()
+def descend(
+    weights: list[Tensor],
+    gradients: list[Tensor],
+    velocities: list[Tensor],
+    recipe: Recipe,
+    rate: Tensor,
+    divisor: Tensor | None = None,
+) -> None:
+    """Move weights and velocities in one pass over memory.
+
+    The learning rate is a tensor so that a captured graph follows it from round to round. This is
+    the function behind `torch.optim.SGD`, whose constructor spends seconds importing the compiler.
+    """
+    sgd(
+        weights,
+        gradients,
+        list(velocities),
+        fused=True,
+        grad_scale=divisor,
+        lr=rate,
+        momentum=recipe.momentum,
+        weight_decay=recipe.weight_decay,
+        dampening=0.0,
+        nesterov=False,
+        maximize=False,
+    )
+
+
+class PlainTrainer:
+    """One network that does one job after another. No tensor of its state is ever replaced."""
+
+    def __init__(self, network: nn.Module, device: torch.device, precision: str) -> None:
+        self.network = network
+        self.device = device
+        self.precision = precision
+        self.layout = Layout.of(network.state_dict())
+        self.weights = {name: w for name, w in network.named_parameters() if w.requires_grad}
+        self.velocities = {name: torch.zeros_like(w) for name, w in self.weights.items()}
+        self.rate = torch.zeros((), device=device)
+        self.frozen = torch.zeros(self.layout.size, dtype=torch.bool, device=device)
+        self._normalises = any(
+            isinstance(module, nn.modules.batchnorm._BatchNorm) for module in network.modules()
+        )
+
+    def load(self, model: Model) -> None:
+        self.network.load_state_dict(model)
+        torch._foreach_zero_(list(self.velocities.values()))
+
+    def begin(self, job: Job) -> None:
+        self.rate.fill_(job.recipe.learning_rate)
+        if job.frozen is not None:
+            self.frozen.copy_(job.frozen)
+
+    def step(self, x: Tensor, y: Tensor, recipe: Recipe, freezing: bool) -> None:
+        if self._normalises and len(y) == 1 < recipe.batch_size:
+            return  # One row left over at the end of an epoch has no batch statistics.
+        for weight in self.weights.values():
+            weight.grad = None
+        reduced = self.precision == "bfloat16"
+        with torch.autocast(self.device.type, torch.bfloat16, reduced, cache_enabled=False):
+            loss = nn.functional.cross_entropy(self.network(x), y, ignore_index=PADDING)
+        with _summing_in_order() if x.is_cuda else nullcontext():
+            loss.backward()
+
+        named = {name: w.grad for name, w in self.weights.items() if w.grad is not None}
+        if freezing:
+            frozen = self.layout.split(self.frozen)
+            for name, gradient in named.items():
+                gradient.masked_fill_(frozen[name], 0)
+        gradients = list(named.values())
+        divisor = None
+        if recipe.max_grad_norm:
+            divisor = excess(nn.utils.get_total_norm(gradients).float(), recipe)
+        weights: list[Tensor] = [self.weights[name] for name in named]
+        velocities = [self.velocities[name] for name in named]
+        descend(weights, gradients, velocities, recipe, self.rate, divisor)
+
+    def train(self, model: Model, job: Job, into: Trained, row: int) -> None:
+        """The whole job, a step at a time."""
+        self.network.train()
+        self.load(model)
+        self.begin(job)
+        with torch_seeded(job.seed, self.device):
+            for rows in job.batches():
+                rows = rows.to(self.device)
+                x, y = job.x.index_select(0, rows), job.y.index_select(0, rows)
+                self.step(x, y, job.recipe, job.frozen is not None)
+        self.store(model, into, row)
+
+    def store(self, model: Model, into: Trained, row: int) -> None:
+        """Write the change since `model` into one row of `into`."""
+        trained = self.network.state_dict()
+        self.layout.subtract(trained, model, out=into.values[row])
+        for name, stack in into.buffers.items():
+            stack[row] = trained[name]
+
+
+@contextmanager
+def _summing_in_order() -> Iterator[None]:
+    """On a GPU some gradients, such as an embedding's, are otherwise summed as threads finish."""
+    memory: Any = torch.utils.deterministic
+    mode, fills = torch.get_deterministic_debug_mode(), memory.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(mode or "warn")
+    memory.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(mode)
+        memory.fill_uninitialized_memory = fills

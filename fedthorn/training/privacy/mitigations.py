@@ -1,0 +1,48 @@
+"""A client's protection, applied to real weights just as the audit simulates it."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fedthorn.core.entropy import secret_generator
+from fedthorn.core.layout import VARIANCE_NAMES, Layout, Model
+from fedthorn.errors import require
+from fedthorn.settings.privacy import SitePrivacy
+from fedthorn.training.functional.training import Training
+from fedthorn.training.privacy.distortions import distort
+
+
+def protect(trained: Model, received: Model, privacy: SitePrivacy) -> dict[str, Tensor]:
+    """Return `received + distort(trained - received)`, in the trained arrays' types.
+
+    Normalisation statistics are averages of the rows, so they are distorted too, but apart from
+    the weights, which they would crowd out of the top k. Integer counters pass unchanged.
+    """
+    how = Training(noise=privacy.noise, top_k=privacy.top_k, quantize_bits=privacy.quantize_bits)
+    changes = {
+        name: array.to(torch.promote_types(array.dtype, torch.float32)) - received[name]
+        for name, array in trained.items()
+        if array.is_floating_point() and array.numel()
+    }
+    generator = secret_generator(privacy.seed, changes.values())
+    buffers = Layout.of(trained).buffers
+    sent = dict(trained)
+    for statistics in (False, True):
+        names = [name for name in changes if (name in buffers) == statistics]
+        if not names:
+            continue
+        parts = distort(
+            _bounded([changes[name] for name in names], privacy.max_norm), how, generator
+        )
+        for name, change in zip(names, parts, strict=True):
+            moved = (received[name] + change).to(trained[name].dtype)
+            sent[name] = moved.abs() if name.endswith(VARIANCE_NAMES) else moved
+    return sent
+
+
+def _bounded(parts: list[Tensor], max_norm: float | None) -> list[Tensor]:
+    norm = math.hypot(*(float(part.double().norm()) for part in parts))
+    # Noise cannot hide which entries overflowed, and the server chooses the weights.
+    require(math.isfinite(norm), "the update is not finite, so it was not sent")
+    return [part * (max_norm / norm) for part in parts] if max_norm and norm > max_norm else parts

@@ -1,0 +1,136 @@
+"""Local training, by the fastest way that the network and the device allow, and evaluation."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+
+import torch
+from torch import Tensor, nn
+
+from fedthorn.core.layout import Model
+from fedthorn.training.batched.cuda_graph import CudaGraphTrainer
+from fedthorn.training.batched.dense import predict, stackable
+from fedthorn.training.batched.graphs import CaptureError
+from fedthorn.training.batched.stacked import StackedTrainer
+from fedthorn.training.job import Job, Trained
+from fedthorn.training.plain import PlainTrainer
+
+logger = logging.getLogger(__name__)
+
+ONE_AT_A_TIME = "Clients train one at a time: %s."
+CPU_EVALUATION_BATCH, GPU_EVALUATION_BATCH = 32, 1024
+"""On a CPU, a larger batch's activations would fall out of the cache."""
+TRIAL_STEPS = 3
+TRIAL_TOLERANCE = 0.02
+"""Above rounding, even where it tips a ReLU over, and far below any real difference."""
+
+
+class Trainer:
+    """Runs clients' jobs on one network, which it takes over."""
+
+    def __init__(
+        self, network: nn.Module, device: torch.device, precision: str = "float32"
+    ) -> None:
+        self.network = network.to(device)
+        self.device = device
+        self._learner = PlainTrainer(self.network, device, precision)
+        self.layout = self._learner.layout
+        self.fast: StackedTrainer | CudaGraphTrainer | None = None
+        """The way to train many clients at once, if there is one. The first jobs settle it."""
+        self._settled = False
+        self._dense = stackable(network)
+
+    def train(self, model: Model, jobs: Sequence[Job]) -> Trained:
+        """Run each job from the global `model`."""
+        with _repeatable():
+            try:
+                if jobs and not self._settled:
+                    return self._train_first(model, jobs)
+                if self.fast:
+                    return self._train_fast(self.fast, model, jobs)
+            except CaptureError as error:
+                logger.warning(ONE_AT_A_TIME, error)
+                self.fast = None
+            return self.train_plainly(model, jobs)
+
+    def train_plainly(self, model: Model, jobs: Sequence[Job]) -> Trained:
+        """The same, one step of one client at a time."""
+        trained = Trained.empty(len(jobs), self.layout, model, self.device)
+        for row, job in enumerate(jobs):
+            self._learner.train(model, job, trained, row)
+        return trained
+
+    @torch.no_grad()
+    def accuracy(self, model: Model, x: Tensor, y: Tensor) -> float:
+        if self._dense:
+            predicted = predict([model[layer.name].to(x.device) for layer in self.layout.layers], x)
+        else:
+            self.network.load_state_dict(model)
+            self.network.eval()
+            batches = x.split(CPU_EVALUATION_BATCH if x.is_cpu else GPU_EVALUATION_BATCH)
+            predicted = torch.cat([self.network(batch).argmax(1) for batch in batches])
+        return int((predicted == y).sum()) / len(y)
+
+    def _train_first(self, model: Model, jobs: Sequence[Job]) -> Trained:
+        self._settled = True
+        on_gpu = self.device.type == "cuda"
+        if on_gpu:
+            torch.cuda.empty_cache()  # Nothing else returns the memory of earlier runs' graphs.
+        if self._learner.precision == "float32" and self._dense:
+            self.fast = StackedTrainer(self.layout, self.device)
+        elif on_gpu:
+            self._put_channels_last(jobs[0].x[:2])
+            self.fast = CudaGraphTrainer(self._learner, jobs[0])
+        else:
+            if len(jobs) > 1:
+                logger.warning(ONE_AT_A_TIME, "a CPU stacks only float32 Linear and ReLU layers")
+            return self.train_plainly(model, jobs)
+        trained = self._train_fast(self.fast, model, jobs)
+        if on_gpu:
+            self._check(self.fast, model, jobs[0])
+        return trained
+
+    def _train_fast(
+        self, fast: StackedTrainer | CudaGraphTrainer, model: Model, jobs: Sequence[Job]
+    ) -> Trained:
+        trained = Trained.empty(len(jobs), self.layout, model, self.device)
+        alike = defaultdict(list)
+        for row in sorted(range(len(jobs)), key=lambda row: -jobs[row].steps):
+            alike[jobs[row].recipe.step_rule, jobs[row].recipe.learning_rate].append(row)
+        for rows in alike.values():
+            fast.train(model, [jobs[row] for row in rows], rows, trained)
+        return trained
+
+    def _check(self, fast: StackedTrainer | CudaGraphTrainer, model: Model, job: Job) -> None:
+        """Compare a few replayed steps with plain ones: a graph leaves out whatever Python does."""
+        rows = torch.arange(fast.feed.width) % len(job.y)
+        recipe = replace(job.recipe, local_epochs=TRIAL_STEPS)
+        trial = replace(job, x=job.x[rows], y=job.y[rows], recipe=recipe)
+        plain = self.train_plainly(model, [trial]).values
+        error = (self._train_fast(fast, model, [trial]).values - plain).norm() / plain.norm()
+        if plain.isfinite().all() and plain.any() and not error <= TRIAL_TOLERANCE:
+            raise CaptureError(f"replayed steps differ from plain ones by {error:.0%}")
+
+    @torch.no_grad()
+    def _put_channels_last(self, x: Tensor) -> None:
+        """The order that cuDNN computes in. A network that calls `view` may not take it."""
+        try:
+            self.network.to(memory_format=torch.channels_last).eval()(x)
+        except RuntimeError:
+            for array in (*self.network.parameters(), *self.network.buffers()):
+                array.data = array.data.clone(memory_format=torch.contiguous_format)
+        self._learner = PlainTrainer(self.network, self.device, self._learner.precision)
+
+
+@contextmanager
+def _repeatable() -> Iterator[None]:
+    """Keep cuDNN to kernels that sum in a fixed order, so that a resumed run is the same run."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.deterministic, cudnn.benchmark
+    cudnn.deterministic, cudnn.benchmark = True, False
+    try:
+        yield
+    finally:
+        cudnn.deterministic, cudnn.benchmark = before
