@@ -23,6 +23,8 @@ class Verdict:
     """Each client's share of the aggregate. None where it differs between coordinates."""
     reasons: Sequence[str] | None = None
     """Why each client was flagged, or "" if it was not. None for a rule that flags no one."""
+    scores: Tensor | None = None
+    """How suspect each client is, for a rule that measures it. Thorn flags from 1."""
 
     @classmethod
     def weighted(

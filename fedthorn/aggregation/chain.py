@@ -81,7 +81,11 @@ def _reordered(verdict: Verdict, judged: Sequence[int], clients: Sequence[int]) 
         shares = dict(zip(judged, verdict.weights.tolist(), strict=True))
         weights = verdict.weights.new_tensor([shares.get(client, 0.0) for client in clients])
     removed = "removed before the rule"
-    return Verdict(verdict.aggregate, weights, [reasons.get(c, removed) for c in clients])
+    scores = None
+    if verdict.scores is not None:
+        found = dict(zip(judged, verdict.scores.tolist(), strict=True))
+        scores = verdict.scores.new_tensor([found.get(client, math.nan) for client in clients])
+    return Verdict(verdict.aggregate, weights, [reasons.get(c, removed) for c in clients], scores)
 
 
 def chained(rule: Defense, stages: Sequence[Stage] = (), *, published: bool = False) -> Defense:

@@ -35,6 +35,7 @@ class Updates:
         *,
         clients: Sequence[int] | None = None,
         counts: Sequence[float] | Tensor | None = None,
+        vouched: Sequence[bool] | Tensor | None = None,
         buffers: Model | None = None,
         round: int = 1,
     ) -> None:
@@ -43,6 +44,10 @@ class Updates:
         self.layout = Layout.of(self.model)
         self.clients = tuple(range(n) if clients is None else clients)
         self.counts = torch.as_tensor([1] * n if counts is None else counts, dtype=torch.float64)
+        self.vouched = torch.as_tensor(
+            [False] * n if vouched is None else vouched, dtype=torch.bool
+        )
+        """Whether each count is the operator's, and not the client's own claim."""
         self.buffers = buffers or {}
         """Each of the model's buffers as the clients sent it, stacked along a first axis."""
         self.round = round
@@ -178,6 +183,7 @@ class Updates:
         mixed.counts = matrix.double() @ self.counts
         if len(matrix) != len(self):
             mixed.clients = tuple(range(len(matrix)))
+            mixed.vouched = torch.zeros(len(matrix), dtype=torch.bool)
         return mixed
 
     def select(self, rows: Sequence[int], values: Tensor | None = None) -> "Updates":
@@ -192,6 +198,7 @@ class Updates:
             self.model,
             clients=[self.clients[row] for row in rows],
             counts=self.counts[rows],
+            vouched=self.vouched[rows],
             buffers={name: stack[rows] for name, stack in self.buffers.items()},
             round=self.round,
         )

@@ -9,7 +9,7 @@ from fedthorn.attacks.adaptive.rehearsal import Rehearsal
 from fedthorn.attacks.base import Attack, View, largest, shared_draws, unit_rows
 
 Goal = Literal["lower", "reverse", "erase", "drift"]
-FileContract = Literal["dense", "sparse", "magnitudes"]
+Form = Literal["dense", "sparse", "magnitudes"]
 
 STEP = 1.4
 LIMITS = {"dose": (0.02, 10.0), "length": (0.1, 10.0)}
@@ -34,7 +34,7 @@ class Stealth(Attack):
     needs_peers = True
     remembers = ("tuning", "key")
 
-    def __init__(self, goal: Goal = "lower", form: FileContract = "magnitudes") -> None:
+    def __init__(self, goal: Goal = "lower", form: Form = "magnitudes") -> None:
         self.goal = goal
         self.form = form
         self.tuning = {"dose": 0.3, "length": 1.5}
