@@ -14,7 +14,7 @@ class DnC(CountingDefense):
     top singular vector of the centred updates. Average those that were never dropped.
 
     Args:
-        iterations: the number of samples.
+        iterations: the number of samples. Each drops its own, so several drop many honest clients.
         coordinates: the size of each.
         filter_fraction: c.
     """
@@ -24,7 +24,7 @@ class DnC(CountingDefense):
     def __init__(
         self,
         assumed_malicious: int | None = None,
-        iterations: int = 5,
+        iterations: int = 1,
         coordinates: int = 10_000,
         filter_fraction: float = 1.0,
     ) -> None:
