@@ -75,7 +75,7 @@ class Round:
 
     def __init__(self, model: Model) -> None:
         os.environ.update(SWITCHES)
-        from fedthorn.strategies.records import to_record
+        from fedthorn.strategies.replies.records import to_record
 
         logging.getLogger("flwr").setLevel(logging.ERROR)
         layout = Layout.of(model)

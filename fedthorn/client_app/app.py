@@ -10,7 +10,7 @@ from fedthorn.client_app.private_training import train_for_site
 from fedthorn.client_app.site import federation_for, order_in, site_mod
 from fedthorn.federation import orders
 from fedthorn.federation.federation import Federation
-from fedthorn.strategies import records
+from fedthorn.strategies.replies import records
 
 app = ClientApp(mods=[site_mod, PrivacyMod()])
 

@@ -14,7 +14,7 @@ from fedthorn.core.seeds import derive
 from fedthorn.errors import require
 from fedthorn.federation.orders import TrainInstruction
 from fedthorn.runs import checkpoint
-from fedthorn.strategies import records
+from fedthorn.strategies.replies import records
 
 KEYS = ("adversary", "adversary-token", "attack", "colluder", "colluders")
 CALL_SECONDS = 120.0

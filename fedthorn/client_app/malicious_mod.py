@@ -10,7 +10,8 @@ from fedthorn.attacks import Adversary
 from fedthorn.core.seeds import derive
 from fedthorn.errors import FedthornError, require
 from fedthorn.runs import checkpoint
-from fedthorn.strategies import forging, records
+from fedthorn.strategies.adversaries import forging
+from fedthorn.strategies.replies import records
 from fedthorn.strategies.screened import logger
 
 Choice = int | Collection[int] | Callable[[Context], bool] | None

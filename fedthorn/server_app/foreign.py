@@ -11,7 +11,7 @@ from fedthorn.aggregation.aggregator import Decision, Outcome
 from fedthorn.aggregation.screening import NOT_FINITE
 from fedthorn.core.layout import Model
 from fedthorn.errors import DivergedError, FedthornError, require
-from fedthorn.strategies import records
+from fedthorn.strategies.replies import records
 from fedthorn.strategies.wrapper import StrategyWrapper
 
 

@@ -14,7 +14,7 @@ from fedthorn.attacks.collusion.coordinator import Coordinator
 from fedthorn.federation import orders
 from fedthorn.server_app.dispatch import POLL_SECONDS, Dispatch
 from fedthorn.server_app.engine import Answer, FlowerEngine, as_reply
-from fedthorn.strategies import records
+from fedthorn.strategies.replies import records
 
 DEPOSIT, FETCH = f"train.{orders.DEPOSIT}", f"train.{orders.FETCH}"
 

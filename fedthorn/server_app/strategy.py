@@ -17,7 +17,8 @@ from fedthorn.errors import require
 from fedthorn.federation.capture import build_recorder, recorder_options
 from fedthorn.federation.federation import Federation
 from fedthorn.server_app.foreign import ObservedStrategy
-from fedthorn.strategies import Curious, Defended, FedSGD, Ring, records
+from fedthorn.strategies import Curious, Defended, FedSGD, Ring
+from fedthorn.strategies.replies import records
 from fedthorn.strategies.screened import FedAvgKeywords
 
 EVERY_NODE = FedAvgKeywords(min_train_nodes=1, min_available_nodes=1)

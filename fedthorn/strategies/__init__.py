@@ -1,23 +1,12 @@
 """Flower strategies. Each takes all of `FedAvg`'s keywords, and needs nothing more of clients."""
 
-from fedthorn.strategies.attacked import Attacked
+from fedthorn.strategies.adversaries.attacked import Attacked
+from fedthorn.strategies.adversaries.curious import Curious
 from fedthorn.strategies.base import Defended
-from fedthorn.strategies.curious import Curious
-from fedthorn.strategies.estimators import (
-    CAF,
-    Bulyan,
-    CenteredClipping,
-    DnC,
-    GeometricMedian,
-    Krum,
-    Median,
-    MultiKrum,
-    TrimmedMean,
-)
 from fedthorn.strategies.fedsgd import FedSGD
 from fedthorn.strategies.legacy import Legacy
 from fedthorn.strategies.ring import Ring
-from fedthorn.strategies.rules import (
+from fedthorn.strategies.rules.detectors import (
     AFA,
     FLAIR,
     FLAME,
@@ -29,6 +18,17 @@ from fedthorn.strategies.rules import (
     FoolsGold,
     SignGuard,
     Thorn,
+)
+from fedthorn.strategies.rules.estimators import (
+    CAF,
+    Bulyan,
+    CenteredClipping,
+    DnC,
+    GeometricMedian,
+    Krum,
+    Median,
+    MultiKrum,
+    TrimmedMean,
 )
 
 __all__ = [

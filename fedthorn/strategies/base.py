@@ -12,10 +12,10 @@ from fedthorn.aggregation.chain import chained
 from fedthorn.aggregation.optimizers import ServerOptimizer
 from fedthorn.core.layout import Layout, Model
 from fedthorn.errors import FedthornError, require
-from fedthorn.strategies import records
 from fedthorn.strategies.grid import wait_for_nodes
+from fedthorn.strategies.replies import records
+from fedthorn.strategies.replies.unnamed import StatisticKeys
 from fedthorn.strategies.screened import FedAvgKeywords, Screened, logger
-from fedthorn.strategies.unnamed import StatisticKeys
 
 
 class Keywords(FedAvgKeywords, total=False):

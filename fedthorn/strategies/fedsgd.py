@@ -8,7 +8,7 @@ from flwr.serverapp.strategy import Strategy
 
 from fedthorn.core.layout import Layout, Model
 from fedthorn.errors import require
-from fedthorn.strategies import records
+from fedthorn.strategies.replies import records
 from fedthorn.strategies.wrapper import StrategyWrapper, with_arrays
 
 

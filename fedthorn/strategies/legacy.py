@@ -20,9 +20,9 @@ from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 
 from fedthorn.errors import require
-from fedthorn.strategies import metrics, records
+from fedthorn.strategies.adversaries.curious import Curious
 from fedthorn.strategies.base import Defended
-from fedthorn.strategies.curious import Curious
+from fedthorn.strategies.replies import metrics, records
 from fedthorn.strategies.screened import logger
 
 WAIT_SECONDS = 24 * 3600

@@ -10,8 +10,8 @@ from flwr.serverapp import Grid
 from fedthorn.aggregation.relay import Relay
 from fedthorn.errors import require
 from fedthorn.runs.recorder import Recorder
-from fedthorn.strategies import records
 from fedthorn.strategies.grid import wait_for_nodes
+from fedthorn.strategies.replies import records
 from fedthorn.strategies.screened import FedAvgKeywords, Screened
 
 

@@ -11,7 +11,7 @@ from flwr.serverapp.strategy import FedAvg
 from fedthorn.aggregation.aggregator import Outcome
 from fedthorn.aggregation.kernels.linear import RowPool
 from fedthorn.core.layout import Model
-from fedthorn.strategies import metrics, records
+from fedthorn.strategies.replies import metrics, records
 
 logger = getLogger("flwr.fedthorn")
 

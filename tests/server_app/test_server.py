@@ -15,7 +15,7 @@ from fedthorn.federation.rounds import Run
 from fedthorn.runs.recording import Recording
 from fedthorn.server_app.engine import FlowerEngine, answer_in
 from fedthorn.settings.federation import RunSettings
-from fedthorn.strategies import records
+from fedthorn.strategies.replies import records
 from tests.flower_grid import LocalGrid
 from tests.strategies import patients
 

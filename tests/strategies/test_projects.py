@@ -11,7 +11,7 @@ from torch import nn
 
 from fedthorn.errors import FedthornError
 from fedthorn.strategies import Defended, FedRoLA, FedSGD, FLTrust, Median, MultiKrum
-from fedthorn.strategies.unnamed import StatisticKeys
+from fedthorn.strategies.replies.unnamed import StatisticKeys
 from tests.flower_grid import LocalGrid
 from tests.strategies.support import STEP, arrays_of, build, honest, initial, record, trained
 

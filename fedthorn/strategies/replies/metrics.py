@@ -7,7 +7,7 @@ from statistics import median_low
 from flwr.app import MetricRecord, MetricRecordValues, RecordDict
 
 from fedthorn.aggregation.aggregator import Decision
-from fedthorn.strategies.records import quote, read_count
+from fedthorn.strategies.replies.records import quote, read_count
 
 LARGEST_METRIC = 1e100
 ABSURD_COUNT = 1000

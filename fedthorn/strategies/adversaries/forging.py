@@ -9,9 +9,9 @@ from fedthorn.attacks import Adversary
 from fedthorn.attacks.adversary import Forgery
 from fedthorn.core.layout import Layout
 from fedthorn.errors import require
-from fedthorn.strategies import records
+from fedthorn.strategies.replies import records
+from fedthorn.strategies.replies.unnamed import StatisticKeys
 from fedthorn.strategies.screened import logger
-from fedthorn.strategies.unnamed import StatisticKeys
 from fedthorn.strategies.wrapper import with_arrays
 
 

@@ -25,8 +25,8 @@ from fedthorn.aggregation.rules.detectors import (
 )
 from fedthorn.aggregation.thorn import rule as thorn
 from fedthorn.errors import FedthornError, require
-from fedthorn.strategies import records
 from fedthorn.strategies.base import Defended, Keywords
+from fedthorn.strategies.replies import records
 
 # The rules as they come, so that a signature here shows their defaults and does not repeat them.
 _AFA = afa.AFA()

@@ -10,8 +10,9 @@ from flwr.serverapp.strategy import Strategy
 from fedthorn.attacks import Adversary
 from fedthorn.attacks.base import Knowledge
 from fedthorn.errors import FedthornError, require
-from fedthorn.strategies import forging, records
+from fedthorn.strategies.adversaries import forging
 from fedthorn.strategies.base import Defended
+from fedthorn.strategies.replies import records
 from fedthorn.strategies.screened import logger
 from fedthorn.strategies.wrapper import StrategyWrapper
 

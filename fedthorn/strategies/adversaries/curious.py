@@ -11,8 +11,8 @@ from flwr.serverapp.strategy import Result, Strategy
 from fedthorn.core.layout import Model
 from fedthorn.runs.recorder import Recorder, RecorderOptions, logger
 from fedthorn.runs.recording import Capture
-from fedthorn.strategies import records
 from fedthorn.strategies.grid import GridWrapper
+from fedthorn.strategies.replies import records
 from fedthorn.strategies.wrapper import StrategyWrapper
 
 Sent = Mapping[int, Model]

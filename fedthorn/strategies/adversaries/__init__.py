@@ -1,0 +1,1 @@
+"""Wrappers that play an adversary in a user's own project: poisoners, and a curious server."""

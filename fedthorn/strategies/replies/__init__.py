@@ -1,0 +1,1 @@
+"""Reading what clients send, none of which is trusted."""

@@ -1,0 +1,1 @@
+"""A strategy for each rule: a signature with its options, and nothing else."""
