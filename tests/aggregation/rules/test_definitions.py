@@ -93,7 +93,7 @@ def test_a_zero_update_does_not_hold_the_geometric_median_at_its_start():
 def test_dnc_keeps_those_that_pass_on_every_sample():
     rows, rng = make_rows(20, outliers=2), np.random.default_rng(0)
     samples = [rng.choice(SIZE, 10, replace=False) for _ in range(5)]
-    defense = build("dnc(coordinates=10)", published=True, assumed_malicious=F)
+    defense = build("dnc(coordinates=10, iterations=5)", published=True, assumed_malicious=F)
     assert_close(defense.aggregate(updates_of(rows)).aggregate, literal.dnc(rows, F, samples))
 
 
