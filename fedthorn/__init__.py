@@ -1,3 +1,3 @@
 """Harden and audit federated learning on Flower."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
