@@ -23,6 +23,11 @@ MODELS = Registry(
     "model",
     {
         "mlp": "fedthorn.tasks.models:mlp",
+        "linear": "fedthorn.tasks.models:linear",
+        "cnn": "fedthorn.tasks.models:cnn",
+        "cnn-bn": "fedthorn.tasks.models:cnn(batch-norm=true)",
+        "lora": "fedthorn.tasks.partial_models:lora",
+        "heads": "fedthorn.tasks.partial_models:TaskHeads",
         "alexnet": "fedthorn.tasks.models:alexnet",
         "vgg11": "fedthorn.tasks.models:vgg11",
         "resnet18": "fedthorn.tasks.models:resnet18",

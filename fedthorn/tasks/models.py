@@ -25,6 +25,28 @@ def mlp(shape: tuple[int, ...], classes: int, hidden: str = "128-64-32") -> nn.M
     return nn.Sequential(*layers[:-1])
 
 
+def linear(shape: tuple[int, ...], classes: int) -> nn.Module:
+    """One dense layer: logistic regression or, for a continuous target, least squares."""
+    return nn.Sequential(nn.Flatten(), nn.Linear(math.prod(shape), classes))
+
+
+def cnn(
+    shape: tuple[int, ...], classes: int, width: int = 8, batch_norm: bool = False
+) -> nn.Module:
+    """Two convolutions of stride 2, `width` and 2·`width` channels wide, and two dense layers."""
+    require(len(shape) == 3, f"cnn takes images, not inputs of shape {shape}")
+    require(width > 0, f"cnn's width must be at least 1, not {width}")
+    layers: list[nn.Module] = []
+    for inputs, outputs, size in ((shape[0], width, 5), (width, 2 * width, 3)):
+        if batch_norm:
+            layers += [_normalised_convolution(inputs, outputs, size, stride=2), nn.ReLU()]
+        else:
+            layers += [nn.Conv2d(inputs, outputs, size, stride=2, padding=size // 2), nn.ReLU()]
+    features = 2 * width * math.ceil(shape[1] / 4) * math.ceil(shape[2] / 4)
+    head = [nn.Linear(features, 4 * width), nn.ReLU(), nn.Linear(4 * width, classes)]
+    return nn.Sequential(*layers, nn.Flatten(), *head)
+
+
 def alexnet(shape: tuple[int, ...], classes: int) -> nn.Module:
     """The FedRoLA paper's AlexNet, on images resized to 32×32."""
     return nn.Sequential(
