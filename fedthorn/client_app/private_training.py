@@ -2,7 +2,6 @@
 
 import torch
 from flwr.app import Context
-from torch.nn.functional import cross_entropy
 from torch.optim import Optimizer
 from torch.utils.data import TensorDataset
 
@@ -13,6 +12,7 @@ from fedthorn.federation.federation import Federation
 from fedthorn.federation.orders import TrainInstruction
 from fedthorn.settings.privacy import SitePrivacy
 from fedthorn.tasks import Recipe
+from fedthorn.training.plain import mean_loss
 
 
 def train_for_site(
@@ -29,7 +29,7 @@ def train_for_site(
     layers = layout.split(update)
     with dp_sgd(
         network,
-        _optimizer(settings.local_optimizer, list(weights.values()), job.recipe),
+        _optimizer(list(weights.values()), job.recipe),
         TensorDataset(job.x, job.y),
         context,
         batch_size=min(job.recipe.batch_size, len(job.y)),
@@ -38,7 +38,7 @@ def train_for_site(
     ) as private:
         for inputs, labels in private.batches:
             private.optimizer.zero_grad()
-            cross_entropy(network(inputs), labels).backward()
+            mean_loss(network(inputs), labels, job.recipe).backward()
             private.optimizer.step()
             if settings.sends == "gradient":
                 for name, weight in weights.items():
@@ -56,8 +56,8 @@ def train_for_site(
     )
 
 
-def _optimizer(name: str, weights: list[torch.nn.Parameter], recipe: Recipe) -> Optimizer:
+def _optimizer(weights: list[torch.nn.Parameter], recipe: Recipe) -> Optimizer:
     rate, decay = recipe.learning_rate, recipe.weight_decay
-    if name == "adam":
+    if recipe.local_optimizer == "adam":
         return torch.optim.Adam(weights, rate, weight_decay=decay)
     return torch.optim.SGD(weights, rate, recipe.momentum, weight_decay=decay)

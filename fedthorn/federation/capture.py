@@ -17,7 +17,10 @@ def build_recorder(federation: Federation) -> Recorder | None:
 
 def recorder_options(federation: Federation) -> RecorderOptions:
     settings = federation.settings
-    known = settings.to_dict() | {"classes": federation.task.classes, "shuffle": settings.plain_sgd}
+    known = settings.to_dict() | {
+        "classes": federation.task.classes,
+        "shuffle": federation.recipe.shuffle,
+    }
     training = {name: known[name] for name in recording.TRAINING_SETTINGS}
     beside = {recording.TRAINING: {"format": recording.FORMAT, "settings": training}}
     if schema := _schema(federation.task):

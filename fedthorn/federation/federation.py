@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, fields, replace
+from dataclasses import asdict, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,16 +18,15 @@ from fedthorn.core.seeds import derive, stream, torch_seeded
 from fedthorn.errors import FedthornError, require
 from fedthorn.settings.federation import RunSettings
 from fedthorn.tasks import Recipe, Task, partition
+from fedthorn.training.functional.gradients import mean_gradient_updates
 from fedthorn.training.job import Job, Trained
+from fedthorn.training.recipe import ADAM_RATE, ALL_ROWS
 from fedthorn.training.trainer import Trainer
 
 ROOT_ROWS = 100
 """Rows kept for a server that trains (FLTrust). Every run sets them aside, so that runs with one
 seed share their clients whatever the defence."""
 LARGEST_ROOT_SHARE = 0.02
-ALL_ROWS = 1_000_000
-"""A batch size that holds any client's rows."""
-ADAM_RATE = 0.001
 
 
 class Federation:
@@ -40,8 +40,8 @@ class Federation:
         self.adversary = build_adversary(settings)
         self.task: Task = own or TASKS.build(settings.task, data_dir=settings.data_dir)
         require(isinstance(self.task, Task), f"{settings.task} must return a fedthorn.tasks.Task")
-        self.settings = _resolved(settings, self.task)
-        self.recipe = Recipe(**{f.name: getattr(self.settings, f.name) for f in fields(Recipe)})
+        self.recipe = _choose_recipe(settings, self.task)
+        self.settings = _resolved(settings, self.task, self.recipe)
         if own is None:
             self.root, shards = _share_out(self.task, settings)
             self.shards = [shard[: settings.client_rows] for shard in shards]
@@ -88,7 +88,7 @@ class Federation:
         return {**updates.model, **gradient, **buffers}
 
     def learning_rate(self, round: int) -> float:
-        return self.recipe.learning_rate * self.recipe.lr_decay ** (round - 1)
+        return self.recipe.in_round(round).learning_rate
 
     def job(self, round: int, client: int) -> Job:
         """The training that the client is asked to do."""
@@ -131,15 +131,12 @@ class Federation:
 
     def _job(self, rows: Tensor, round: int, seed: int) -> Job:
         x, y = (each.index_select(0, rows) for each in self._examples)
-        recipe = replace(self.recipe, learning_rate=self.learning_rate(round))
-        return Job(self.task.prepare(x), y, recipe, seed)
+        return Job(self.task.prepare(x), y, self.recipe.in_round(round), seed)
 
     def _train(self, model: Model, jobs: Sequence[Job]) -> Trained:
-        if self.settings.plain_sgd:
+        if self.settings.sends == "weights":
             return self.trainer.train(model, jobs)
-        from fedthorn.federation.tabular import train_on_rows  # brings in pandas
-
-        return train_on_rows(self.trainer, model, jobs, self.settings)
+        return mean_gradient_updates(self.trainer, model, jobs)
 
     def _build_network(self) -> nn.Module:
         name = str(self.settings.model)
@@ -184,24 +181,35 @@ def pick_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def _resolved(settings: RunSettings, task: Task) -> RunSettings:
-    """The settings with every default that depends on the task filled in."""
+def _choose_recipe(settings: RunSettings, task: Task) -> Recipe:
+    """The task's recipe for the model, fitted to the protocol, under the settings given."""
     default = next(iter(task.recipes))
-    model = settings.model or default
-    recipe = task.recipes.get(Spec.parse(model).name, task.recipes[default])
-    if not settings.plain_sgd:
-        named = f"sends = {settings.sends} with local-optimizer = {settings.local_optimizer}"
-        table = len(task.shape) == 1 and task.prepare(task.train.x[:1]).is_floating_point()
-        require(table, f"{named} needs a table such as adult, not {settings.task}")
-        require(not settings.max_grad_norm, f"{named} cannot be combined with max-grad-norm")
-        recipe = replace(recipe, momentum=0.0, weight_decay=0.0, max_grad_norm=0.0)
+    recipe = task.recipes.get(Spec.parse(settings.model or default).name, task.recipes[default])
+    table = len(task.shape) == 1 and task.prepare(task.train.x[:1]).is_floating_point()
+    # As the reconstruction attacks model a step, and for a table in the order that they assume.
+    bare: dict[str, Any] = {
+        "momentum": 0,
+        "weight_decay": 0,
+        "max_grad_norm": 0,
+        "shuffle": not table,
+    }
     if settings.sends == "gradient":
-        recipe = replace(recipe, local_epochs=1, batch_size=ALL_ROWS)
-    if settings.local_optimizer == "adam":
-        recipe = replace(recipe, learning_rate=ADAM_RATE)
+        require(table, f"sends = gradient needs a table such as adult, not {settings.task}")
+        require(
+            not settings.max_grad_norm, "sends = gradient cannot be combined with max-grad-norm"
+        )
+        recipe = replace(recipe, **bare, local_epochs=1, batch_size=ALL_ROWS)
+    if settings.local_optimizer == "adam" and recipe.local_optimizer != "adam":
+        recipe = replace(recipe, **bare, learning_rate=ADAM_RATE)
     if settings.topology == "ring":  # what a peer sees spans two laps, so they share one rate
         recipe = replace(recipe, lr_decay=1.0)
-    filled = {k: v for k, v in asdict(recipe).items() if getattr(settings, k) is None}
+    return recipe.with_settings(settings)
+
+
+def _resolved(settings: RunSettings, task: Task, recipe: Recipe) -> RunSettings:
+    """The settings with every default that depends on the task filled in."""
+    model = settings.model or next(iter(task.recipes))
+    filled = {k: v for k, v in asdict(recipe).items() if k in RunSettings.model_fields}
     sizes = {"per_round": settings.round_size, "malicious": len(settings.attackers)}
     return settings.model_copy(update={"model": model, **filled, **sizes})
 

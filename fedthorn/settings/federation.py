@@ -8,6 +8,7 @@ from pydantic import Field, field_validator, model_validator
 from fedthorn.catalog import ATTACKS, MODELS, TASKS, Spec
 from fedthorn.catalog.defenses import parse_defense
 from fedthorn.errors import require
+from fedthorn.settings import training
 from fedthorn.settings.options import Options
 from fedthorn.settings.selection import Numbers, select
 
@@ -53,25 +54,23 @@ class RunSettings(Options):
     """The Dirichlet concentration: the smaller, the more the clients' classes differ."""
     client_rows: int | None = Field(None, ge=1)
     """The most rows that a client keeps of its share. Default: all."""
-    local_epochs: int | None = Field(None, ge=1)
-    """A client's passes over its data each round. Default: the task's."""
-    batch_size: int | None = Field(None, ge=1)
-    """Examples per local step. Default: the task's."""
-    learning_rate: float | None = Field(None, gt=0)
-    """The clients' learning rate in the first round. Default: the task's."""
-    lr_decay: float | None = Field(None, gt=0, le=1)
-    """The factor on the learning rate after each round. Default: the task's."""
-    momentum: float | None = Field(None, ge=0, lt=1)
-    """The clients' SGD momentum. Default: the task's."""
-    weight_decay: float | None = Field(None, ge=0)
-    """The clients' weight decay. Default: the task's."""
-    max_grad_norm: float | None = Field(None, ge=0)
-    """The norm each local gradient is clipped to, or 0 for none. Default: the task's."""
-    local_optimizer: Literal["sgd", "adam"] = "sgd"
-    """The clients' optimiser. Adam is for tables."""
-    sends: Literal["weights", "gradient"] = "weights"
-    """What clients of a table reply with. A gradient is FedSGD's one, over all the client's rows,
-    or with batch-size or local-epochs the mean over the steps."""
+    local_epochs: training.LocalEpochs | None = None
+    """Default: the task's."""
+    batch_size: training.BatchSize | None = None
+    """Default: the task's."""
+    learning_rate: training.LearningRate | None = None
+    """Default: the task's."""
+    lr_decay: training.LearningRateDecay | None = None
+    """Default: the task's."""
+    momentum: training.Momentum | None = None
+    """Default: the task's."""
+    weight_decay: training.WeightDecay | None = None
+    """Default: the task's."""
+    max_grad_norm: training.MaxGradNorm | None = None
+    """Default: the task's."""
+    local_optimizer: training.LocalOptimizer | None = None
+    """Default: the task's, which is sgd for those built in."""
+    sends: training.Sends = "weights"
     topology: Literal["star", "ring"] = "star"
     """Whether a server aggregates, or each client in turn trains the last one's model."""
 
@@ -114,7 +113,7 @@ class RunSettings(Options):
     @property
     def plain_sgd(self) -> bool:
         """Whether clients train by SGD and send their weights."""
-        return self.sends == "weights" and self.local_optimizer == "sgd"
+        return self.sends == "weights" and self.local_optimizer != "adam"
 
     @property
     def attackers(self) -> range:
@@ -164,8 +163,8 @@ class RunSettings(Options):
     @model_validator(mode="after")
     def _check_protocol(self) -> Self:
         require(
-            not self.attackers or self.plain_sgd,
-            "attacks need clients that send weights trained by SGD: for FedSGD under attack, "
+            not self.attackers or self.sends == "weights",
+            "attacks need clients that send weights: for FedSGD under attack, "
             "set local-epochs = 1 and a batch-size above any client's rows",
         )
         if self.topology == "ring":

@@ -69,7 +69,12 @@ class Options(BaseModel):
             return f"unknown setting {name!r}; {suggest(name, known)}"
         if fault["type"] == "missing":
             return f"the setting {name} is required"
-        return f"{name} = {fault['input']!r}: {fault['msg'].replace('Input should', 'it should')}"
+        return explain(name, fault)
+
+
+def explain(name: str, fault: Mapping[str, Any]) -> str:
+    """One of pydantic's faults as a line about the setting `name`."""
+    return f"{name} = {fault['input']!r}: {fault['msg'].replace('Input should', 'it should')}"
 
 
 def public_name(key: str) -> str:
@@ -81,10 +86,14 @@ def home_expanded(path: str | Path) -> Path:
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
-def value_type(field: FieldInfo) -> Any:
-    """A setting's type, apart from the None that stands for its default."""
+def declaration(field: FieldInfo) -> FieldInfo:
+    """What a setting's type declares, apart from the None that stands for its default."""
     kinds = get_args(field.annotation)
-    return kinds[0] if type(None) in kinds else field.annotation
+    return FieldInfo.from_annotation(kinds[0]) if type(None) in kinds else field
+
+
+def value_type(field: FieldInfo) -> Any:
+    return declaration(field).annotation
 
 
 def choices(field: FieldInfo) -> tuple[str, ...]:
@@ -95,7 +104,8 @@ def choices(field: FieldInfo) -> tuple[str, ...]:
 
 def describe(field: FieldInfo) -> str:
     """What a setting means and what its default is, for `--help` and the manual."""
-    text = " ".join((field.description or "").split())
+    parts = dict.fromkeys([declaration(field).description, field.description])
+    text = " ".join(" ".join(filter(None, parts)).split())
     silent = field.is_required() or field.default is None or field.annotation is bool
     return text if silent or "Default:" in text else f"{text} Default: {field.default}."
 

@@ -13,12 +13,12 @@ from fedthorn.core.layout import Layout, Model
 from fedthorn.training.recipe import Recipe
 
 PADDING = -1
-"""Stands for the row, and for the label, where a short batch has none."""
+"""Stands for the row, and for the label, where a short batch has none. A target is NaN there."""
 
 
 @dataclass(frozen=True)
 class Job:
-    """Prepared inputs and labels on the training device, and this round's recipe."""
+    """Prepared inputs and labels (under mse, real targets) on the device, and a round's recipe."""
 
     x: Tensor
     y: Tensor
@@ -32,7 +32,7 @@ class Job:
         return self.recipe.local_epochs * math.ceil(len(self.y) / self.recipe.batch_size)
 
     def schedule(self, width: int) -> NDArray[np.int64]:
-        """The rows of each step, reshuffled every epoch, with short batches padded to `width`.
+        """The rows of each step, in the recipe's order, with short batches padded to `width`.
 
         `width` is the batch size or, if one batch holds every row, any size that holds them too.
         """
@@ -40,7 +40,7 @@ class Job:
         rows, epochs = len(self.y), self.recipe.local_epochs
         table = np.full((epochs, self.steps // epochs * width), PADDING)
         for epoch in table:
-            epoch[:rows] = rng.permutation(rows)
+            epoch[:rows] = rng.permutation(rows) if self.recipe.shuffle else np.arange(rows)
         return table.reshape(-1, width)
 
     def batches(self) -> list[Tensor]:

@@ -1,9 +1,4 @@
-"""The step of local training, which every way of running clients shares.
-
-g ← g / max(1, ‖g‖ / max_grad_norm), after zeroing its frozen coordinates
-v ← momentum·v + g + weight_decay·w
-w ← w − learning_rate·v
-"""
+"""Trains any network, one step of one client at a time."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -12,49 +7,19 @@ from typing import Any
 import torch
 import torch.utils.deterministic
 from torch import Tensor, nn
-from torch.optim.sgd import sgd
 
 from fedthorn.core.layout import Layout, Model
 from fedthorn.core.seeds import torch_seeded
 from fedthorn.training.job import PADDING, Job, Trained
+from fedthorn.training.optimizers import OptimizerState, descend, excess
 from fedthorn.training.recipe import Recipe
 
-NORM_EPSILON = 1e-6
-"""As in `torch.nn.utils.clip_grad_norm_`."""
 
-
-def excess(norm: Tensor, recipe: Recipe) -> Tensor:
-    """What a gradient of this norm is divided by to clip it."""
-    return norm.add(NORM_EPSILON).div_(recipe.max_grad_norm).clamp_(min=1)
-
-
-@torch.no_grad()
-def descend(
-    weights: list[Tensor],
-    gradients: list[Tensor],
-    velocities: list[Tensor],
-    recipe: Recipe,
-    rate: Tensor,
-    divisor: Tensor | None = None,
-) -> None:
-    """Move weights and velocities in one pass over memory.
-
-    The learning rate is a tensor so that a captured graph follows it from round to round. This is
-    the function behind `torch.optim.SGD`, whose constructor spends seconds importing the compiler.
-    """
-    sgd(
-        weights,
-        gradients,
-        list(velocities),
-        fused=True,
-        grad_scale=divisor,
-        lr=rate,
-        momentum=recipe.momentum,
-        weight_decay=recipe.weight_decay,
-        dampening=0.0,
-        nesterov=False,
-        maximize=False,
-    )
+def mean_loss(outputs: Tensor, y: Tensor, recipe: Recipe) -> Tensor:
+    """Cross-entropy against class numbers, or the squared error of each output."""
+    if recipe.loss == "mse":
+        return nn.functional.mse_loss(outputs, y.reshape(outputs.shape).float())
+    return nn.functional.cross_entropy(outputs, y, ignore_index=PADDING)
 
 
 class PlainTrainer:
@@ -66,7 +31,7 @@ class PlainTrainer:
         self.precision = precision
         self.layout = Layout.of(network.state_dict())
         self.weights = {name: w for name, w in network.named_parameters() if w.requires_grad}
-        self.velocities = {name: torch.zeros_like(w) for name, w in self.weights.items()}
+        self.states = {name: OptimizerState.like(w) for name, w in self.weights.items()}
         self.rate = torch.zeros((), device=device)
         self.frozen = torch.zeros(self.layout.size, dtype=torch.bool, device=device)
         self._normalises = any(
@@ -75,7 +40,7 @@ class PlainTrainer:
 
     def load(self, model: Model) -> None:
         self.network.load_state_dict(model)
-        torch._foreach_zero_(list(self.velocities.values()))
+        torch._foreach_zero_([part for state in self.states.values() for part in state])
 
     def begin(self, job: Job) -> None:
         self.rate.fill_(job.recipe.learning_rate)
@@ -89,7 +54,7 @@ class PlainTrainer:
             weight.grad = None
         reduced = self.precision == "bfloat16"
         with torch.autocast(self.device.type, torch.bfloat16, reduced, cache_enabled=False):
-            loss = nn.functional.cross_entropy(self.network(x), y, ignore_index=PADDING)
+            loss = mean_loss(self.network(x), y, recipe)
         with _summing_in_order() if x.is_cuda else nullcontext():
             loss.backward()
 
@@ -103,8 +68,8 @@ class PlainTrainer:
         if recipe.max_grad_norm:
             divisor = excess(nn.utils.get_total_norm(gradients).float(), recipe)
         weights: list[Tensor] = [self.weights[name] for name in named]
-        velocities = [self.velocities[name] for name in named]
-        descend(weights, gradients, velocities, recipe, self.rate, divisor)
+        states = [self.states[name] for name in named]
+        descend(weights, gradients, states, recipe, self.rate, divisor)
 
     def train(self, model: Model, job: Job, into: Trained, row: int) -> None:
         """The whole job, a step at a time."""

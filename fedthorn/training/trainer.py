@@ -10,8 +10,9 @@ import torch
 from torch import Tensor, nn
 
 from fedthorn.core.layout import Model
+from fedthorn.errors import require
 from fedthorn.training.batched.cuda_graph import CudaGraphTrainer
-from fedthorn.training.batched.dense import predict, stackable
+from fedthorn.training.batched.dense import forward, stackable
 from fedthorn.training.batched.graphs import CaptureError
 from fedthorn.training.batched.stacked import StackedTrainer
 from fedthorn.training.job import Job, Trained
@@ -44,7 +45,11 @@ class Trainer:
 
     def train(self, model: Model, jobs: Sequence[Job]) -> Trained:
         """Run each job from the global `model`."""
+        for job in jobs:
+            _check_loss(job)
         with _repeatable():
+            if self.device.type == "cuda" and not all(map(_replayable, jobs)):
+                return self.train_plainly(model, jobs)
             try:
                 if jobs and not self._settled:
                     return self._train_first(model, jobs)
@@ -63,15 +68,19 @@ class Trainer:
         return trained
 
     @torch.no_grad()
-    def accuracy(self, model: Model, x: Tensor, y: Tensor) -> float:
+    def predict(self, model: Model, x: Tensor) -> Tensor:
+        """Each row's class or, from a network with one output, its value."""
         if self._dense:
-            predicted = predict([model[layer.name].to(x.device) for layer in self.layout.layers], x)
+            scores = forward([model[layer.name].to(x.device) for layer in self.layout.layers], x)
         else:
             self.network.load_state_dict(model)
             self.network.eval()
             batches = x.split(CPU_EVALUATION_BATCH if x.is_cpu else GPU_EVALUATION_BATCH)
-            predicted = torch.cat([self.network(batch).argmax(1) for batch in batches])
-        return int((predicted == y).sum()) / len(y)
+            scores = torch.cat([self.network(batch).reshape(len(batch), -1) for batch in batches])
+        return scores.argmax(1) if scores.size(1) > 1 else scores[:, 0]
+
+    def accuracy(self, model: Model, x: Tensor, y: Tensor) -> float:
+        return int((self.predict(model, x) == y).sum()) / len(y)
 
     def _train_first(self, model: Model, jobs: Sequence[Job]) -> Trained:
         self._settled = True
@@ -122,6 +131,18 @@ class Trainer:
             for array in (*self.network.parameters(), *self.network.buffers()):
                 array.data = array.data.clone(memory_format=torch.contiguous_format)
         self._learner = PlainTrainer(self.network, self.device, self._learner.precision)
+
+
+def _check_loss(job: Job) -> None:
+    labels, loss = "class numbers", "cross-entropy"
+    if job.y.is_floating_point():
+        labels, loss = "real targets", "mse"
+    require(job.recipe.loss == loss, f"{labels} need the loss {loss}, not {job.recipe.loss}")
+
+
+def _replayable(job: Job) -> bool:
+    """Whether a CUDA graph captures this job's step."""
+    return (job.recipe.local_optimizer, job.recipe.loss) == ("sgd", "cross-entropy")
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from torch import nn
 
 from fedthorn.core.layout import Layout
 from fedthorn.core.seeds import torch_seeded
+from fedthorn.errors import FedthornError
 from fedthorn.tasks import Recipe
 from fedthorn.tasks.models import CharacterLSTM, mlp
 from fedthorn.training.batched import cuda_graph, dense, stacked
@@ -82,7 +83,9 @@ def varied(jobs, size):
         {"momentum": 0.0, "max_grad_norm": 0.0},
         {"batch_size": 1000},
     ]
-    changed = [replace(j, recipe=replace(RECIPE, **c)) for j, c in zip(jobs, changes, strict=False)]
+    changed = [
+        replace(j, recipe=replace(j.recipe, **c)) for j, c in zip(jobs, changes, strict=False)
+    ]
     frozen = torch.arange(size, device=jobs[0].x.device) % 3 == 0
     return [*changed, replace(jobs[-2], frozen=frozen), jobs[-1]]
 
@@ -91,15 +94,15 @@ def textbook(network, model, job):
     network = copy.deepcopy(network).to(job.x.device).train()
     network.load_state_dict(model)
     recipe, layout = job.recipe, Layout.of(model)
-    optimizer = torch.optim.SGD(
-        network.parameters(),
-        recipe.learning_rate,
-        recipe.momentum,
-        weight_decay=recipe.weight_decay,
-    )
+    shared = {"lr": recipe.learning_rate, "weight_decay": recipe.weight_decay}
+    if recipe.local_optimizer == "adam":
+        optimizer = torch.optim.Adam(network.parameters(), **shared)
+    else:
+        optimizer = torch.optim.SGD(network.parameters(), momentum=recipe.momentum, **shared)
+    loss = nn.MSELoss() if recipe.loss == "mse" else nn.CrossEntropyLoss()
     for rows in job.batches():
         optimizer.zero_grad()
-        nn.functional.cross_entropy(network(job.x[rows]), job.y[rows]).backward()
+        loss(network(job.x[rows]).squeeze(1), job.y[rows]).backward()
         for name, weight in network.named_parameters():
             if job.frozen is not None and weight.grad is not None:
                 weight.grad[layout.split(job.frozen)[name]] = 0
@@ -133,7 +136,44 @@ def test_updates_are_those_of_a_textbook_loop(name, device):
 
 
 @pytest.mark.parametrize("name", NETWORKS)
-def test_lanes_schedule_uneven_jobs_correctly_without_graphs(name, monkeypatch):
+def test_adam_is_torchs_with_fresh_state_for_every_job(name, device):
+    network, model = build(NETWORKS[name], device)
+    trainer = Trainer(copy.deepcopy(network), device)
+    adam = replace(RECIPE, local_optimizer="adam", learning_rate=0.01)
+    jobs = varied(jobs_for(network, device, recipe=adam), trainer.layout.size)
+    jobs += jobs_for(network, device, sizes=[7])
+    for _ in range(2):
+        assert_textbook(trainer.train(model, jobs), network, model, jobs)
+    assert (trainer.fast is not None) == (name == "dense" and device.type == "cpu")
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+@pytest.mark.parametrize("activation", [nn.ReLU, nn.Tanh])
+@pytest.mark.parametrize("outputs", [1, 3])
+def test_regression_minimises_the_mean_squared_error(optimizer, activation, outputs, device):
+    network, model = build(
+        lambda: nn.Sequential(nn.Flatten(), nn.Linear(32, 9), activation(), nn.Linear(9, outputs)),
+        device,
+    )
+    recipe = replace(RECIPE, loss="mse", local_optimizer=optimizer, learning_rate=0.01)
+    # Whole targets, among them the -1 that pads class numbers.
+    jobs = [
+        replace(job, y=job.x[:, 0, 0, :outputs].round().squeeze(1))
+        for job in jobs_for(network, device, recipe=recipe)
+    ]
+    trained = Trainer(copy.deepcopy(network), device).train(model, jobs)
+    assert_textbook(trained, network, model, jobs)
+
+
+def test_a_loss_that_does_not_fit_the_labels_is_refused():
+    network, model = build(NETWORKS["dense"], CPU)
+    jobs = jobs_for(network, CPU, recipe=replace(RECIPE, loss="mse"))
+    with pytest.raises(FedthornError, match="class numbers need the loss cross-entropy, not mse"):
+        Trainer(network, CPU).train(model, jobs)
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_replicas_schedule_uneven_jobs_correctly_without_graphs(name, monkeypatch):
     class Eager(Stream):
         generator = torch.Generator()
 
@@ -283,3 +323,10 @@ def test_accuracy_counts_top_scores(device):
     x = torch.tensor([[1.0, 0], [0, 1], [0, 1], [3, 2]], device=device).repeat(700, 1)
     y = torch.tensor([0, 1, 0, 0], device=device).repeat(700)
     assert Trainer(network, device).accuracy(model, x, y) == 0.75
+
+
+@pytest.mark.parametrize("last", [[], [nn.Flatten(0)]])
+def test_one_output_is_predicted_as_a_value(last):
+    model = {"0.weight": torch.tensor([[1.0, 2]]), "0.bias": torch.tensor([0.5])}
+    trainer = Trainer(nn.Sequential(nn.Linear(2, 1), *last), CPU)
+    assert trainer.predict(model, torch.tensor([[1.0, 1], [2, -3]])).tolist() == [3.5, -3.5]

@@ -121,7 +121,7 @@ class GraphReplica:
         self, feed: BatchBuffers, recipe: Recipe, freezing: bool, size: int | None = None
     ) -> None:
         x, y = feed.next(self.position)
-        self.learner.step(x[0, :size], y[0, :size], recipe, freezing)
+        self.learner.step(x[0, :size], y[0, :size, 0], recipe, freezing)
 
 
 @torch.no_grad()

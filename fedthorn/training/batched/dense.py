@@ -30,22 +30,42 @@ def stackable(network: nn.Module) -> bool:
     )
 
 
-def predict(weights: Sequence[Tensor], x: Tensor) -> Tensor:
-    """The class that one network assigns to each row of `x`."""
+def forward(weights: Sequence[Tensor], x: Tensor) -> Tensor:
+    """One network's outputs for each row of `x`."""
     # On AMD processors oneDNN's large products are twice as fast as those of PyTorch's default.
     by_onednn = x.is_cpu and torch.backends.mkldnn.is_available()
-    classes = []
+    outputs = []
     for rows in x.flatten(1).split(CPU_PREDICTION_BATCH if x.is_cpu else GPU_PREDICTION_BATCH):
         values = rows.to_mkldnn() if by_onednn else rows
         for layer in range(0, len(weights), 2):
             values = values.relu_() if layer else values
             values = nn.functional.linear(values, weights[layer], weights[layer + 1])
-        classes.append(values.to_dense().argmax(1))
-    return torch.cat(classes)
+        outputs.append(values.to_dense())
+    return torch.cat(outputs)
 
 
-def backpropagate(x: Tensor, labels: Tensor, weights: list[Tensor], out: list[Tensor]) -> None:
-    """Write the gradients of each client's mean cross-entropy, leaving out padded rows.
+def _cross_entropy_error(scores: Tensor, labels: Tensor) -> Tensor:
+    """(softmax(scores) − one_hot(label)) / rows."""
+    real = (labels != PADDING).float()
+    error = scores.softmax(2).scatter_add_(2, labels.clamp(min=0), -real)
+    return error.mul_(real / real.sum(1, keepdim=True))
+
+
+def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    """2·(output − target) / (rows·outputs)."""
+    real = ~targets.isnan()
+    error = outputs.sub_(targets.view_as(outputs)).where(real, 0)
+    return error.mul_(2 / real.sum((1, 2), keepdim=True))
+
+
+OUTPUT_ERRORS = {"cross-entropy": _cross_entropy_error, "mse": _squared_error}
+"""The derivative of a batch's mean loss with respect to the network's outputs."""
+
+
+def backpropagate(
+    x: Tensor, labels: Tensor, weights: list[Tensor], out: list[Tensor], loss: str
+) -> None:
+    """Write the gradients of each client's mean loss, leaving out padded rows.
 
     The first axis of every tensor is the client, and the second of `x` and `labels` is the row.
     """
@@ -55,9 +75,7 @@ def backpropagate(x: Tensor, labels: Tensor, weights: list[Tensor], out: list[Te
         inputs.append(x.relu_() if layer else x)
         x = torch.baddbmm(weights[layer + 1].unsqueeze(1), x, weights[layer].mT)
 
-    real = (labels != PADDING).float()
-    error = x.softmax(2).scatter_add_(2, labels.clamp(min=0), -real)
-    error *= real / real.sum(1, keepdim=True)
+    error = OUTPUT_ERRORS[loss](x, labels)
     for layer in reversed(layers):
         x = inputs.pop()
         torch.bmm(error.mT, x, out=out[layer])

@@ -38,15 +38,19 @@ class BatchBuffers:
         # Padding repeats one of the job's own rows, under a label that counts for nothing.
         rows = upload(table.clip(min=0) + first_rows, self.device).flatten()
         padding = upload(table == PADDING, self.device).flatten()
-        labels = torch.cat([job.y for job in jobs])[rows].masked_fill_(padding, PADDING)
+        labels = torch.cat([job.y.reshape(len(job.y), -1) for job in jobs])[rows]
+        labels.masked_fill_(padding[:, None], torch.nan if labels.is_floating_point() else PADDING)
 
         self._x = self._filled(self._x, [job.x for job in jobs])
         self._rows = self._filled(self._rows, [rows.view(-1, self.width)])
-        self._labels = self._filled(self._labels, [labels.view(-1, self.width)])
+        self._labels = self._filled(self._labels, [labels.unflatten(0, (-1, self.width))])
         return (np.cumsum(steps) - steps).tolist()
 
     def next(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """The inputs and labels of the batch at each of `positions`, which then move on by one."""
+        """The inputs and labels of the batch at each of `positions`, which then move on by one.
+
+        Labels have a last axis, whose length is 1 unless a row has several targets.
+        """
         rows = self._rows.index_select(0, positions)
         labels = self._labels.index_select(0, positions)
         positions += 1

@@ -12,11 +12,11 @@ from fedthorn.training.batched.dense import backpropagate
 from fedthorn.training.batched.feed import BatchBuffers, upload
 from fedthorn.training.batched.graphs import GraphStream, Stream
 from fedthorn.training.job import Job, Trained
-from fedthorn.training.plain import descend, excess
+from fedthorn.training.optimizers import OptimizerState, descend, excess
 from fedthorn.training.recipe import Recipe
 
 MOST_WEIGHTS_ON_CPU = 1_000_000
-"""With their gradients and velocities these take 12 MB, and so stay in the cache."""
+"""With their gradients and moments these take 12 to 16 MB, and so stay in the cache."""
 MOST_WEIGHTS_ON_GPU = 64_000_000
 MOST_CLIENTS = 64
 ALIGNMENT = 16
@@ -24,7 +24,7 @@ ALIGNMENT = 16
 
 
 class StackedTrainer:
-    """Each client has one row of flat weights, gradients and velocities.
+    """Each client has one row of flat weights, gradients and moments.
 
     Clients sit longest job first, so those still training always fill the first rows.
     """
@@ -37,11 +37,12 @@ class StackedTrainer:
         most_weights = MOST_WEIGHTS_ON_GPU if self.on_gpu else MOST_WEIGHTS_ON_CPU
         self.size = max(1, min(MOST_CLIENTS, most_weights // layout.size))
         shape = (self.size, math.ceil(layout.size / ALIGNMENT) * ALIGNMENT)
-        self.weights, self.gradients, self.velocities = torch.zeros(3, *shape, device=device)
+        self.weights, self.gradients = torch.zeros(2, *shape, device=device)
+        self.state = OptimizerState.like(self.weights)
         self.frozen = torch.zeros(shape, dtype=torch.bool, device=device)
         self.positions = torch.zeros(self.size, dtype=torch.long, device=device)
         self.rate = torch.zeros((), device=device)
-        self._layers: dict[int, tuple[list[Tensor], ...]] = {}
+        self._layers: dict[int, tuple[list[Tensor], list[Tensor]]] = {}
 
     def train(self, model: Model, jobs: Sequence[Job], rows: Sequence[int], into: Trained) -> None:
         """Write the updates of `jobs`, which differ only in epochs, to those `rows` of `into`."""
@@ -56,7 +57,7 @@ class StackedTrainer:
         self.positions[: len(jobs)] = upload(self.feed.load(jobs), start.device)
         self.rate.fill_(recipe.learning_rate)
         weights.copy_(start)
-        self.velocities[: len(jobs)].zero_()
+        torch._foreach_zero_(list(self.state.first_rows(len(jobs))))
         freezing = any(job.frozen is not None for job in jobs)
         if freezing:
             for mask, job in zip(self.frozen, jobs, strict=False):
@@ -81,10 +82,10 @@ class StackedTrainer:
     def _step(self, count: int, recipe: Recipe, freezing: bool) -> None:
         weights, gradients = self.weights[:count], self.gradients[:count]
         if count not in self._layers:
-            views = (self.layout.split(flat).values() for flat in (weights, gradients))
-            self._layers[count] = tuple(map(list, views))
+            split = self.layout.split
+            self._layers[count] = [*split(weights).values()], [*split(gradients).values()]
         x, labels = self.feed.next(self.positions[:count])
-        backpropagate(x.flatten(2), labels.unsqueeze(2), *self._layers[count])
+        backpropagate(x.flatten(2), labels, *self._layers[count], recipe.loss)
         if freezing:
             gradients.masked_fill_(self.frozen[:count], 0)
         if recipe.max_grad_norm:
@@ -92,4 +93,4 @@ class StackedTrainer:
             # Clipping is rare, but a graph cannot branch.
             if self.on_gpu or (divisors > 1).any():
                 gradients /= divisors
-        descend([weights], [gradients], [self.velocities[:count]], recipe, self.rate)
+        descend([weights], [gradients], [self.state.first_rows(count)], recipe, self.rate)

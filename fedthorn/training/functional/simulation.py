@@ -12,9 +12,8 @@ from fedthorn.errors import FedthornError
 from fedthorn.training.functional.model import FunctionalModel, Weights
 from fedthorn.training.functional.training import Training
 from fedthorn.training.privacy.distortions import add_noise, distort
+from fedthorn.training.recipe import ADAM_BETAS, ADAM_EPSILON
 
-ADAM_BETAS = (0.9, 0.999)
-ADAM_EPSILON = 1e-8
 SMOOTHING = 0.1
 
 
@@ -77,7 +76,7 @@ def schedule(
         steps = []
         for epoch in range(training.epochs):
             order = own if shuffler is None else own[torch.randperm(len(own), generator=shuffler)]
-            steps += [Step(epoch, batch) for batch in order.split(training.batch_size or rows)]
+            steps += [Step(epoch, batch) for batch in order.split(training.batch_size)]
         clients.append(steps)
     return clients
 

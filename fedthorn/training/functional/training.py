@@ -1,90 +1,77 @@
 """How a client turned its rows into an update. The attacker is assumed to know all of it."""
 
 import math
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, fields
+from typing import Any, Literal
 
-from fedthorn.errors import FedthornError
-from fedthorn.training.functional.losses import LOSSES
+from pydantic import PositiveInt
 
-CHOICES = {
-    "sends": ("gradient", "weights"),
-    "optimizer": ("sgd", "adam"),
-    "topology": ("parallel", "ring"),
-    "loss": LOSSES,
-}
-LEAST_WHOLE = {"batch_size": 1, "epochs": 1, "classes": 2, "clients": 1, "quantize_bits": 1}
+from fedthorn.catalog.registry import suggest
+from fedthorn.errors import FedthornError, require
+from fedthorn.settings import training as setting
+from fedthorn.training.recipe import ALL_ROWS, Recipe
+
+SHORT_NAMES = {"epochs": "local_epochs", "lr": "learning_rate", "optimizer": "local_optimizer"}
 
 
-@dataclass(frozen=True, kw_only=True)
-class Training:
-    """A client's local training. The default is FedSGD: one gradient over all its rows.
+@dataclass(frozen=True, init=False)
+class Training(Recipe):
+    """A recipe, and what an observer sees of it. The default is FedSGD: one gradient of all rows.
 
-    Attributes:
-        sends: ``gradient`` is the mean of the steps' gradients; ``weights`` is the weights after
-            training minus those before, as in FedAvg.
-        batch_size: Rows per step, or None for all the client's rows.
-        shuffle: Whether each epoch takes the rows in a new order, unknown to the attacker.
-        optimizer: ``sgd`` or ``adam``, as in ``torch.optim`` and with fresh state.
-        loss: A name in ``LOSSES``.
-        classes: How many classes there are. Read only for ``mse`` with a single output.
-        clients: The rows are split evenly among this many clients.
-        topology: ``parallel`` clients start from the same weights and only the mean of their
-            updates is seen, as under secure aggregation. In a ``ring`` each starts from the last
-            one's weights and the total change is seen.
-        clip_norm: Each row's gradient is clipped to this length, as in DP-SGD.
-        noise_multiplier: DP-SGD's noise on each step's summed gradient, in units of ``clip_norm``.
-        noise: Standard deviation of Gaussian noise on every entry that a client sends.
-        top_k: A client sends only this share of its entries, the largest.
-        quantize_bits: A client rounds each tensor to this many bits.
+    `epochs`, `lr` and `optimizer` are short for `local_epochs`, `learning_rate` and
+    `local_optimizer`. A `batch_size` of None holds all the client's rows.
     """
 
-    sends: Literal["gradient", "weights"] = "gradient"
-    batch_size: int | None = None
-    epochs: int = 1
-    shuffle: bool = False
-    optimizer: Literal["sgd", "adam"] = "sgd"
-    lr: float = 0.01
-    momentum: float = 0.0
-    weight_decay: float = 0.0
-    loss: str = "cross-entropy"
-    classes: int = 2
-    clients: int = 1
+    batch_size: setting.BatchSize = ALL_ROWS
+    learning_rate: setting.LearningRate = 0.01
+    momentum: setting.Momentum = 0.0
+    weight_decay: setting.WeightDecay = 0.0
+    lr_decay: setting.LearningRateDecay = 1.0
+    max_grad_norm: setting.MaxGradNorm = 0.0
+    shuffle: setting.Shuffle = False
+
+    sends: setting.Sends = "gradient"
+    classes: setting.Classes = 2
+    clients: PositiveInt = 1
+    """The rows are split evenly among this many clients."""
     topology: Literal["parallel", "ring"] = "parallel"
-    clip_norm: float | None = None
-    noise_multiplier: float = 0.0
-    noise: float = 0.0
-    top_k: float | None = None
-    quantize_bits: int | None = None
+    """Parallel clients start from the same weights and only the mean of their updates is seen, as
+    under secure aggregation. In a ring each starts from the last one's, and the total is seen."""
+    clip_norm: setting.ClipNorm | None = None
+    noise_multiplier: setting.NoiseMultiplier = 0.0
+    noise: setting.Noise = 0.0
+    top_k: setting.TopK | None = None
+    quantize_bits: setting.QuantizeBits | None = None
 
-    def __post_init__(self) -> None:
-        for name, choices in CHOICES.items():
-            self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
-        for name, least in LEAST_WHOLE.items():
-            value = getattr(self, name)
-            valid = value is None or (value >= least and value % 1 == 0)
-            self._require(name, valid, f"a whole number from {least}")
-        for name in ("weight_decay", "noise_multiplier", "noise"):
-            self._require(name, 0 <= getattr(self, name) < math.inf, "zero or more")
-        for name in ("lr", "clip_norm"):
-            value = getattr(self, name)
-            self._require(name, value is None or 0 < value < math.inf, "above zero")
-        self._require("momentum", 0 <= self.momentum < 1, "at least 0 and below 1")
-        self._require("top_k", self.top_k is None or 0 < self.top_k <= 1, "a share in (0, 1]")
-        if self.noise_multiplier:
-            self._require("clip_norm", self.clip_norm is not None, "set with noise_multiplier")
-        if self.topology == "ring":
-            self._require("sends", self.sends == "weights", "'weights' in a ring")
+    def __init__(self, **given: Any) -> None:
+        given |= {name: given.pop(short) for short, name in SHORT_NAMES.items() if short in given}
+        if given.get("batch_size") is None:
+            given["batch_size"] = ALL_ROWS
+        known = [field.name for field in fields(self)]
+        for name, value in given.items():
+            if name not in known:
+                raise FedthornError(f"unknown training setting {name!r}; {suggest(name, known)}")
+            object.__setattr__(self, name, value)
+        self.__post_init__()
+        require(self.clip_norm or not self.noise_multiplier, "noise_multiplier needs clip_norm")
+        require(self.topology != "ring" or self.sends == "weights", "a ring topology sends weights")
+        require(not self.max_grad_norm, "the attacks do not model max_grad_norm: leave it at 0")
 
-    def _require(self, name: str, valid: bool, expected: str) -> None:
-        if not valid:
-            value = getattr(self, name)
-            raise FedthornError(f"Training setting {name} is {value!r}: it must be {expected}.")
+    @property
+    def epochs(self) -> int:
+        return self.local_epochs
+
+    @property
+    def lr(self) -> float:
+        return self.learning_rate
+
+    @property
+    def optimizer(self) -> str:
+        return self.local_optimizer
 
     def steps(self, rows: int) -> int:
         """Return how many steps the client with the most of these ``rows`` takes."""
-        own = math.ceil(rows / self.clients)
-        return self.epochs * math.ceil(own / (self.batch_size or own))
+        return self.local_epochs * math.ceil(math.ceil(rows / self.clients) / self.batch_size)
 
     @property
     def lossy(self) -> bool:

@@ -153,8 +153,11 @@ def test_the_model_and_the_global_generator_are_left_alone():
         {"top_k": 10},
         {"noise_multiplier": 1},
         {"topology": "ring"},
+        {"max_grad_norm": 1},
+        {"momentun": 0.5},
     ],
 )
 def test_impossible_settings_are_refused(options):
-    with pytest.raises(FedthornError, match="Training setting"):
+    (name,) = options
+    with pytest.raises(FedthornError, match="learning_rate" if name == "lr" else name):
         Training(**options)
