@@ -12,6 +12,7 @@ import typer.core
 from fedthorn import __version__
 from fedthorn.cli import audit, deploy, listing, reconstruct, report, run, study, sweep
 from fedthorn.errors import FedthornError
+from fedthorn.experiments.launch.threads import yield_if_busy
 
 # Or Typer 0.20 escapes plain help for Rich, and prints `\[required]`.
 typer.core.HAS_RICH = False
@@ -49,6 +50,7 @@ def _options(
 
 
 def main() -> None:
+    yield_if_busy()
     # So that package.module:name finds the user's own code, as `python -m` would.
     sys.path.append(os.getcwd())  # noqa: PTH109
     # Python's last collection would spend a third of a second on PyTorch's objects.
