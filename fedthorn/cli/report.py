@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from fedthorn.cli.output import show
-from fedthorn.report import draw
+from fedthorn.experiments.reporting import redraw
 from fedthorn.runs.folder import OutputFolder
 
 
@@ -14,4 +14,4 @@ def report(
     folder: Annotated[Path, typer.Argument(help="A run, sweep, audit or study folder.")],
 ) -> None:
     """Redraw a folder's report from the results it holds so far."""
-    show({"Report": draw(OutputFolder(folder.absolute()))})
+    show({"Report": redraw(OutputFolder(folder.absolute()))})

@@ -8,8 +8,8 @@ from markupsafe import Markup
 from fedthorn.report.clients import STATES, client_map
 from fedthorn.report.drawing.axes import Axis
 from fedthorn.report.drawing.charts import Series, line_chart
-from fedthorn.report.drawing.pages import number, render
-from fedthorn.runs.folder import OutputFolder, Row
+from fedthorn.report.drawing.pages import render
+from fedthorn.runs.folder import OutputFolder, Row, number
 
 MOST_LISTED = 300
 """The table lists this many of the most flagged clients. The rest are in `clients.csv`."""

@@ -1,7 +1,7 @@
 """The report on a recording: which updates gave up their rows, and the rows themselves."""
 
-from fedthorn.report.drawing.pages import number, render
-from fedthorn.runs.folder import FORMULA_STARTS, OutputFolder
+from fedthorn.report.drawing.pages import render
+from fedthorn.runs.folder import FORMULA_STARTS, OutputFolder, number
 
 MOST_ROWS_SHOWN = 500
 OUR_COLUMNS = 4

@@ -6,10 +6,10 @@ from typing import Any
 
 from markupsafe import Markup
 
+from fedthorn.core.estimates import Estimate
 from fedthorn.report.drawing.charts import Bar, Series, bar_chart, line_chart
-from fedthorn.report.drawing.pages import number, render
-from fedthorn.report.results import Estimate
-from fedthorn.runs.folder import OutputFolder, Row
+from fedthorn.report.drawing.pages import render
+from fedthorn.runs.folder import OutputFolder, Row, number
 
 OURS = "fedthorn"
 NAMES = {OURS: "fedthorn", "tableak": "unadapted TabLeak"}

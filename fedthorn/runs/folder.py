@@ -5,13 +5,17 @@ import io
 import json
 import platform
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+from pydantic import TypeAdapter
+from pydantic_core import to_jsonable_python
 
 from fedthorn import __version__
 from fedthorn.core.files import PARTIAL_FILES, write_json, write_text
@@ -25,6 +29,7 @@ CREATION_LOCK = ".lock.partial"
 FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 Row = Mapping[str, Any]
+Shape = TypeVar("Shape")
 
 
 class OutputFolder:
@@ -83,28 +88,49 @@ class OutputFolder:
     def write_summary(self, summary: Row) -> None:
         write_json(self.path / "summary.json", {"format": FORMAT, "kind": self.kind, **summary})
 
+    def write_figures(self, figures: Any) -> None:
+        """Store what the page shows beyond the summary: a dataclass or a dict."""
+        content = {"format": FORMAT, **to_jsonable_python(figures)}
+        write_text(self.path / "figures.json", json.dumps(content))
+
+    def figures(self, shape: type[Shape]) -> Shape:
+        return TypeAdapter(shape).validate_python(self._read("figures.json"))
+
     def table(self, name: str) -> Path:
         return self.path / f"{name}.csv"
 
     def append(self, table: str, rows: Sequence[Row]) -> None:
-        """Add rows, all with the same keys, to a table."""
-        if rows:
-            with self.table(table).open("a", encoding="utf-8", newline="") as file:
-                header = [] if file.tell() else [rows[0]]
-                file.write(csv_text([*header, *(row.values() for row in rows)]))
+        """Add rows, all with the same keys, to a table. A new key is empty in the earlier rows."""
+        if not rows:
+            return
+        header = self._header(table)
+        if new := [name for name in map(as_text, rows[0]) if str(name) not in header]:
+            header += map(str, new)
+            self._rewrite(table, header, self.rows(table))
+        named = ({str(as_text(name)): cell for name, cell in row.items()} for row in rows)
+        with self.table(table).open("a", encoding="utf-8", newline="") as file:
+            file.write(csv_text(map(row.get, header) for row in named))
 
     def keep_rows(self, table: str, keep: Callable[[Row], bool]) -> None:
         """Remove the rows that `keep` rejects, and a last line that a crash cut short."""
         if self.table(table).exists():
-            kept = [row for row in self.rows(table) if keep(row)]
-            # Verbatim, or a negative number, which is text by now, would be taken for a formula.
-            write_text(self.table(table), _verbatim([*kept[:1], *(row.values() for row in kept)]))
+            self._rewrite(table, self._header(table), filter(keep, self.rows(table)))
 
     def rows(self, table: str) -> list[dict[str, str]]:
         """A table's whole lines, as text."""
         content = self.table(table).read_bytes() if self.table(table).exists() else b""
         whole = content[: content.rfind(b"\n") + 1].decode("utf-8-sig")
         return list(csv.DictReader(io.StringIO(whole, newline="")))
+
+    def _header(self, table: str) -> list[str]:
+        if not self.table(table).exists():
+            return []
+        with self.table(table).open(encoding="utf-8-sig", newline="") as file:
+            return next(csv.reader(file), [])
+
+    def _rewrite(self, table: str, header: Sequence[str], rows: Iterable[Row]) -> None:
+        # Verbatim, or a negative number, which is text by now, would be taken for a formula.
+        write_text(self.table(table), _verbatim([header, *(map(r.get, header) for r in rows)]))
 
     def _read(self, name: str) -> dict[str, Any]:
         try:
@@ -129,6 +155,19 @@ def require_unused(path: Path | None) -> None:
             path.is_dir() and all(each.match(PARTIAL_FILES) for each in path.iterdir()),
             f"{path} already exists and is not empty: choose another --out",
         )
+
+
+def number(cell: str | None) -> float | None:
+    """The value of a table's cell, which is empty where the value is undefined."""
+    return float(cell) if cell else None
+
+
+def grouped(rows: Iterable[Row], *names: str) -> list[tuple[dict[str, Any], list[Row]]]:
+    """Each combination of the named columns' values, with the rows that have it."""
+    groups = defaultdict(list)
+    for row in rows:
+        groups[tuple(row[name] for name in names)].append(row)
+    return [(dict(zip(names, key, strict=True)), members) for key, members in groups.items()]
 
 
 def as_text(cell: Any) -> Any:

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedthorn.report import draw
+from fedthorn.experiments.reporting import redraw
 from fedthorn.report.drawing.axes import Axis
 from fedthorn.report.drawing.charts import Bar, Series, bar_chart, line_chart
 from fedthorn.report.drawing.tables import Entry, Table
@@ -79,7 +79,7 @@ def swept(tmp_path):
             accuracy = (cell.values["clients"] + cell.values["seed"]) / 100
             summary = f'{{"format": 1, "status": "completed", "settled_accuracy": {accuracy}}}'
             folder.store(cell.run, {"summary.json": summary})
-        return draw(folder).read_text("utf-8")
+        return redraw(folder).read_text("utf-8")
 
     return page
 

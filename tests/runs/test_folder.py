@@ -70,6 +70,13 @@ def test_rows_come_back_as_written(folder):
     assert folder.rows("absent") == []
 
 
+def test_a_table_takes_new_columns_and_keys_in_any_order(folder):
+    folder.append("t", [{"round": 1, "weight": -0.5}])
+    folder.append("t", [{"recall": 0.25, "weight": 1.0, "round": 2}])
+    folder.append("t", [{"round": 3}])
+    assert folder.table("t").read_text() == "round,weight,recall\n1,-0.5,\n2,1.0,0.25\n3,,\n"
+
+
 @pytest.mark.parametrize("text", ["=1+1", "+1", "-1", "@SUM(A1)"])
 def test_text_is_never_a_formula(folder, text):
     folder.append("t", [{text: text}])

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from fedthorn.experiments.launch.threads import sharing_cores
 from fedthorn.runs.folder import OutputFolder, Row
 from fedthorn.runs.resuming import choose_settings
 
@@ -25,6 +26,7 @@ def run(
     else:
         from fedthorn.federation.local_engine import run_locally
 
-        folder = run_locally(chosen, on_round)
+        with sharing_cores():
+            folder = run_locally(chosen, on_round)
     draw(folder)
     return folder

@@ -18,6 +18,7 @@ from typing import IO
 
 from fedthorn.core.offline import offline_environment
 from fedthorn.errors import FedthornError
+from fedthorn.experiments.launch.threads import wait_policy
 from fedthorn.runs.folder import OutputFolder, Row
 from fedthorn.settings.federation import RunSettings
 
@@ -72,13 +73,14 @@ def _simulation(settings: RunSettings, log: IO[bytes]) -> Iterator[IO[bytes]]:
         settings.model_dump_json(),
     ]
     path = os.pathsep.join(map(os.path.abspath, sys.path))
+    defaults = RAY_SETTINGS | wait_policy()
     with (
         offline_environment() as environment,
         # Ray leaves its logs behind, and cannot start if its sockets' paths are long.
         tempfile.TemporaryDirectory("", "fedthorn-", "/tmp", ignore_cleanup_errors=True) as scratch,
         subprocess.Popen(
             command,
-            env={**RAY_SETTINGS, "RAY_TMPDIR": scratch, **environment, "PYTHONPATH": path},
+            env={**defaults, "RAY_TMPDIR": scratch, **environment, "PYTHONPATH": path},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=log,

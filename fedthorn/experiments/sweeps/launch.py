@@ -5,7 +5,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedthorn.report import draw
+from fedthorn.experiments.reporting import redraw
 from fedthorn.runs.folder import FINISHED
 from fedthorn.settings.options import home_expanded
 from fedthorn.settings.placement import Placement
@@ -66,7 +66,7 @@ def sweep(
                 on_run(done, len(orders))
     finally:
         with folder.lock():
-            draw(folder)
+            redraw(folder)
     return folder
 
 

@@ -31,11 +31,6 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def number(cell: str | None) -> float | None:
-    """The value of a table's cell, which is empty where the value is undefined."""
-    return float(cell) if cell else None
-
-
 def _source(template: str) -> str:
     """Templates are stored as `NAME.md`, since a Flower app bundle drops .html, .css and .js."""
     return (resources.files("fedthorn.report") / "templates" / f"{template}.md").read_text("utf-8")

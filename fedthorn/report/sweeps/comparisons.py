@@ -1,14 +1,16 @@
 """The tables of one group of a sweep: its ranking, and a defence × attack table for each score."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from fedthorn.catalog import ORACLE
-from fedthorn.report import arena
+from fedthorn.core.estimates import Estimate
 from fedthorn.report.drawing.pages import MISSING, duration, plural
 from fedthorn.report.drawing.tables import Entry, Table
-from fedthorn.report.results import Estimate, Result, estimate, levels, split
 from fedthorn.report.sweeps import published
+from fedthorn.runs import sweep_figures
+from fedthorn.runs.sweep_figures import Contest, Group
 from fedthorn.runs.sweep_folder import SweepFolder
 
 RUINOUS_LOSS = 0.3
@@ -27,7 +29,7 @@ class Score:
     """The ideal value. None for accuracy, which is shaded against the best in its column."""
 
 
-ACCURACY = Score(arena.ACCURACY, "accuracy", "Accuracy", "over the last ten rounds")
+ACCURACY = Score(sweep_figures.ACCURACY, "accuracy", "Accuracy", "over the last ten rounds")
 SCORES = (
     ACCURACY,
     Score("backdoor_success", "backdoor", "Backdoor success", "of inputs with the trigger", 0),
@@ -37,20 +39,17 @@ SCORES = (
 
 
 class Comparison:
-    """Results that differ only in defence, attack and seed."""
+    """Lays out one group's figures. Given the sweep's folder, it sets the paper's beside them."""
 
-    def __init__(self, folder: SweepFolder, results: Sequence[Result], label: str = "") -> None:
-        self.folder = folder
-        self.results = results
-        self.label = label
-        self.standings = arena.rank(results)
-        self._cells = split(results, "defense", "attack")
-        ranked = [standing.defense for standing in self.standings]
-        given = levels(results, "defense")
-        self._defenses = [d for d in dict.fromkeys([ORACLE, *ranked, *given]) if d in given]
-        self._paper: dict[tuple[str, ...], Mapping[str, str]] = {}
+    def __init__(self, group: Group, folder: SweepFolder | None = None) -> None:
+        self.group = group
+        self.label = describe(group.where)
+        self.standings = group.standings
+        self._contests = {(each.defense, each.attack): each for each in group.contests}
+        self._paper: dict[tuple[str, str], Mapping[str, str]] = {}
         self._paper_note = ""
-        self._find_published()
+        if folder:
+            self._find_published(folder)
 
     def tables(self) -> list[Table]:
         """The ranking if there is one, then each score that any run has."""
@@ -59,7 +58,7 @@ class Comparison:
         return [table for table in tables if table.rows]
 
     def _ranking(self) -> Table:
-        seeds = len(levels(arena.whole_seeds(self.results), "seed"))
+        seeds = self.group.whole_seeds
         header = ["Defence", "Worst loss", "Worst attack", "Clean cost", "Clean FPR", "FPR", "TPR"]
         rows = []
         for place, standing in enumerate(self.standings, 1):
@@ -88,34 +87,34 @@ class Comparison:
         return Table("ranking", self._title("Ranking by worst case"), note, [*header, "Time"], rows)
 
     def _loss_table(self) -> Table:
-        results = arena.whole_seeds(self.results)
-        seeds = len(levels(results, "seed"))
-        entries: dict[tuple[str, ...], Entry] = {
-            key: replace(_loss(loss, seeds), link=_link(self._cells[key]))
-            for key, loss in arena.losses(results).items()
-            if key[0] != ORACLE
+        seeds = self.group.whole_seeds
+        entries = {
+            key: replace(_loss(contest.loss, seeds), link=_link(contest))
+            for key, contest in self._contests.items()
+            if contest.loss and contest.defense != ORACLE
         }
         note = f"Points of accuracy: {_over(seeds, 'paired', '95% interval')}."
         return self._grid("loss", "Loss against the oracle", note, entries)
 
     def _score_table(self, score: Score) -> Table:
-        seeds = len(levels(self.results, "seed"))
-        found = {key: estimate(own, score.key) for key, own in self._cells.items()}
+        seeds = self.group.seeds
+        found = {key: contest.scores.get(score.key) for key, contest in self._contests.items()}
         best = {
             attack: max(each.mean for key, each in found.items() if each and key[1] == attack)
             for attack in {attack for (_, attack), each in found.items() if each}
         }
-        entries: dict[tuple[str, ...], Entry] = {}
-        for key, own in self._cells.items():
+        entries = {}
+        for key, contest in self._contests.items():
             if value := found[key]:
-                gap = best[key[1]] - value.mean
+                gap = best[contest.attack] - value.mean
                 harm = _shade(gap) if score.best is None else abs(value.mean - score.best)
                 paper = self._paper.get(key, {}).get(score.key)
-                notes = [paper and f"paper {paper}", _short_of(value, seeds), _collapses(own)]
+                collapses = f"{contest.collapsed} collapsed" if contest.collapsed else ""
+                notes = [paper and f"paper {paper}", _short_of(value, seeds), collapses]
                 note = "; ".join(filter(None, notes))
                 text, spread = _points(value.mean), _points(value.deviation)
-                entries[key] = Entry(text, spread, harm, note, _link(own))
-            elif score is ACCURACY and any(result.status == "failed" for result in own):
+                entries[key] = Entry(text, spread, harm, note, _link(contest))
+            elif score is ACCURACY and contest.failed:
                 entries[key] = Entry("failed")
         note = f"Percent {score.note}: {_over(seeds, '', 'standard deviation')}."
         if any(score.key in figures for figures in self._paper.values()):
@@ -123,22 +122,22 @@ class Comparison:
         return self._grid(score.name, score.title, note, entries)
 
     def _grid(
-        self, name: str, title: str, note: str, entries: Mapping[tuple[str, ...], Entry]
+        self, name: str, title: str, note: str, entries: Mapping[tuple[str, str], Entry]
     ) -> Table:
         """A row for each defence and a column for each attack that has an entry."""
         defenses, attacks = ({key[part] for key in entries} for part in (0, 1))
-        columns = [attack for attack in levels(self.results, "attack") if attack in attacks]
+        ranked = [each.defense for each in (*self.standings, *self.group.contests)]
+        columns = [each for each in dict.fromkeys(a for _, a in self._contests) if each in attacks]
         rows = [
             [Entry(defense), *(entries.get((defense, attack), Entry()) for attack in columns)]
-            for defense in self._defenses
+            for defense in dict.fromkeys([ORACLE, *ranked])
             if defense in defenses
         ]
         return Table(name, self._title(title), note, ["Defence", *columns], rows)
 
-    def _find_published(self) -> None:
-        for key, own in self._cells.items():
-            first = next((r for r in own if r.finished and r.values.get("published")), None)
-            settings = self.folder.run(first.run).settings if first else {}
+    def _find_published(self, folder: SweepFolder) -> None:
+        for key, contest in self._contests.items():
+            settings = folder.run(contest.run).settings if contest.run else {}
             if figures := published.published(settings):
                 self._paper[key] = figures
                 self._paper_note = (
@@ -149,6 +148,10 @@ class Comparison:
 
     def _title(self, title: str) -> str:
         return f"{title}, {self.label}" if self.label else title
+
+
+def describe(where: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name} = {'default' if at is None else at}" for name, at in where.items())
 
 
 def _loss(loss: Estimate | None, seeds: int) -> Entry:
@@ -177,10 +180,5 @@ def _short_of(value: Estimate, seeds: int) -> str:
     return f"{value.count} of {seeds} seeds" if value.count < seeds else ""
 
 
-def _collapses(results: Sequence[Result]) -> str:
-    count = sum(result.status == "collapsed" for result in results)
-    return f"{count} collapsed" if count else ""
-
-
-def _link(results: Sequence[Result]) -> str:
-    return next((f"runs/{result.run}/report.html" for result in results if result.finished), "")
+def _link(contest: Contest) -> str:
+    return f"runs/{contest.run}/report.html" if contest.run else ""

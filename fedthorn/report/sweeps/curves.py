@@ -1,24 +1,26 @@
 """A sweep's curves: each score against each swept number, and FedRoLA's index by layer."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import islice
+from typing import Any
 
 from markupsafe import Markup
 
 from fedthorn.catalog import ORACLE
+from fedthorn.core.estimates import Estimate
 from fedthorn.report.drawing.charts import Series, line_chart
-from fedthorn.report.drawing.pages import number
-from fedthorn.report.results import Estimate, Result, conditions, describe, estimate, levels, split
-from fedthorn.report.sweeps.comparisons import ACCURACY, SCORES, Score
-from fedthorn.runs.folder import Row
-from fedthorn.runs.sweep_folder import SweepFolder
+from fedthorn.report.sweeps.comparisons import ACCURACY, SCORES, Score, describe
+from fedthorn.runs.sweep_figures import Group, LayerIndex, SweepFigures
 
 MOST_CHARTS = 48
 LOG_RATIO = 50
 """Values that span more than this factor get a logarithmic axis."""
 LAYERS_TRACED = 4
+
+Points = dict[Any, Estimate | None]
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,14 @@ class ChartGroup:
     """Whether they come before the tables. The others are folded away after them."""
 
 
-def galleries(folder: SweepFolder, results: Sequence[Result]) -> list[ChartGroup]:
-    drawn = [("Similarity index by layer", _layer_charts(folder, results), True)]
-    for name in conditions(results):
-        if all(type(value) in (int, float) for value in levels(results, name)):
+def galleries(figures: SweepFigures) -> list[ChartGroup]:
+    drawn = [("Similarity index by layer", _layer_charts(figures.layers), True)]
+    for name in figures.groups[0].where:
+        values = figures.values[name]
+        if all(type(value) in (int, float) for value in values):
             for score in SCORES:
-                charts = _score_charts(results, name, score)
-                leading = score is ACCURACY and len(levels(results, name)) > 2
+                charts = _score_charts(figures.groups, name, score)
+                leading = score is ACCURACY and len(values) > 2
                 drawn.append((f"{score.title} by {name}", charts, leading))
     found = [_gallery(*each) for each in drawn]
     return [gallery for gallery in found if gallery.charts]
@@ -50,58 +53,41 @@ def _gallery(title: str, charts: Iterator[Markup], leading: bool) -> ChartGroup:
     return ChartGroup(title, shown[:MOST_CHARTS], leading)
 
 
-def _score_charts(results: Sequence[Result], name: str, score: Score) -> Iterator[Markup]:
+def _score_charts(groups: Sequence[Group], name: str, score: Score) -> Iterator[Markup]:
     """A chart for each attack and each value of the other settings, with a line per defence."""
-    values = sorted(levels(results, name))
+    places = [group.where for group in groups]
+    values = sorted({at[name] for at in places})
+    log = values[0] > 0 and values[-1] / values[0] >= LOG_RATIO
     # A setting that follows from this one, as per-round may from clients, is not held fixed.
-    held = [each for each in conditions(results) if len(split(results, name, each)) > len(values)]
-    for (attack, *rest), own in split(results, "attack", *held).items():
-        lines = []
-        for (defense,), line in split(own, "defense").items():
-            by_value = split(line, name)
-            points = [estimate(by_value.get((value,), []), score.key) for value in values]
-            lines.append(_series(defense, values, points, reference=defense == ORACLE))
-        if len(levels(own, name)) > 1:
-            log = values[0] > 0 and values[-1] / values[0] >= LOG_RATIO
-            yield line_chart(attack, lines, x_label=name, note=describe(held, rest), log_x=log)
+    held = [each for each in places[0] if len({(p[name], p[each]) for p in places}) > len(values)]
+    charts: dict[tuple[Any, ...], dict[str, Points]] = defaultdict(lambda: defaultdict(dict))
+    for group in groups:
+        for contest in group.contests:
+            lines = charts[contest.attack, *(group.where[each] for each in held)]
+            lines[contest.defense][group.where[name]] = contest.scores.get(score.key)
+    for (attack, *rest), lines in charts.items():
+        if len({value for points in lines.values() for value in points}) > 1:
+            series = [_series(each, at, reference=each == ORACLE) for each, at in lines.items()]
+            note = describe(dict(zip(held, rest, strict=True)))
+            yield line_chart(attack, series, x_label=name, note=note, log_x=log)
 
 
-def _layer_charts(folder: SweepFolder, results: Sequence[Result]) -> Iterator[Markup]:
+def _layer_charts(indices: Sequence[LayerIndex]) -> Iterator[Markup]:
     """For each recorded index, its mean on each layer, and its course on a few layers."""
-    if not folder.settings.get("layer-indices"):
-        return
-    names = ["defense", "attack", *conditions(results)]
-    for values, own in split(results, *names).items():
-        rows = [row for r in own if r.finished for row in folder.run(r.run).rows("layers")]
-        note = describe(names, values)
-        for index, scored in _by(rows, "index").items():
-            both = [_trace(who, scored, "layer", who) for who in ("malicious", "honest")]
-            yield line_chart(f"{index} by layer", both, x_label="layer", note=note, percent=False)
-            by_layer = list(_by(scored, "layer").items())
-            traces = [
-                _trace(f"layer {layer}, {who}", course, "round", who, banded=False)
-                for layer, course in by_layer[:: math.ceil(len(by_layer) / LAYERS_TRACED)]
-                for who in ("malicious", "honest")
-            ]
-            yield line_chart(f"{index} by round", traces, x_label="round", note=note, percent=False)
+    for each in indices:
+        common: dict[str, Any] = {"note": describe(each.where), "percent": False}
+        both = [_series(who, points, twin=who == "honest") for who, points in each.by_layer.items()]
+        yield line_chart(f"{each.index} by layer", both, x_label="layer", **common)
+        layers = list(each.by_layer["honest"])
+        traces = [
+            Series(f"layer {at}, {who}", [*own[at]], [*own[at].values()], twin=who == "honest")
+            for at in layers[:: math.ceil(len(layers) / LAYERS_TRACED)]
+            for who, own in each.by_round.items()
+        ]
+        yield line_chart(f"{each.index} by round", traces, x_label="round", **common)
 
 
-def _trace(name: str, rows: Sequence[Row], along: str, who: str, banded: bool = True) -> Series:
-    parts = _by(rows, along)
-    points = [Estimate.of(number(row[who]) for row in part) for part in parts.values()]
-    line = _series(name, [int(x) for x in parts], points)
-    return Series(name, line.x, line.y, line.spread if banded else None, twin=who == "honest")
-
-
-def _series(
-    name: str, x: Sequence[float], points: Sequence[Estimate | None], reference: bool = False
-) -> Series:
-    means = [point.mean if point else None for point in points]
-    return Series(name, x, means, [p.deviation if p else None for p in points], reference)
-
-
-def _by(rows: Sequence[Row], column: str) -> dict[str, list[Row]]:
-    parts: dict[str, list[Row]] = {}
-    for row in rows:
-        parts.setdefault(row[column], []).append(row)
-    return parts
+def _series(name: str, points: Mapping[Any, Estimate | None], **style: bool) -> Series:
+    means = [point.mean if point else None for point in points.values()]
+    spreads = [point.deviation if point else None for point in points.values()]
+    return Series(name, list(points), means, spreads, **style)

@@ -1,7 +1,7 @@
 import pytest
 
-from fedthorn.report.arena import rank
-from fedthorn.report.results import Result
+from fedthorn.experiments.sweeps.ranking import rank
+from fedthorn.experiments.sweeps.results import Result
 from fedthorn.report.sweeps.published import SETUP, published
 
 

@@ -5,31 +5,15 @@ compared with the oracle's run on the same seed, which has the same clients, dat
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from fedthorn.catalog import ORACLE
-from fedthorn.report.results import Estimate, Result, estimate, levels, split
+from fedthorn.core.estimates import Estimate
+from fedthorn.experiments.sweeps.results import Result, estimate, levels, split
+from fedthorn.runs.sweep_figures import ACCURACY, Standing
 from fedthorn.settings.federation import NO_ATTACK, NO_DEFENSE
 
-ACCURACY = "settled_accuracy"
 BASELINES = (NO_DEFENSE, ORACLE)
 """With no attack these are the same run."""
-
-
-@dataclass(frozen=True)
-class Standing:
-    """One defence's line in the ranking. Losses are fractions of the test set."""
-
-    defense: str
-    worst_loss: Estimate
-    worst_attack: str
-    runs_missing: int
-    """Its runs under attack that failed or are still to come. One may be the true worst case."""
-    clean_cost: Estimate | None
-    clean_fpr: Estimate | None
-    fpr: Estimate | None
-    tpr: Estimate | None
-    seconds_per_round: Estimate | None
 
 
 def rank(results: Sequence[Result]) -> list[Standing]:
