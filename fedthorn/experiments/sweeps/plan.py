@@ -27,7 +27,7 @@ WHEREABOUTS = ("data-dir", "device", "round-timeout")
 NAMES = ("defense", "attack", "task", "model", "server-optimizer")
 """The settings that can name a user's own code."""
 
-DATA = ("task", "model", "data_dir", "partition", "clients", "alpha", "plain_sgd")
+DATA = ("task", "model", "data_dir", "partition", "clients", "alpha", "sends", "local_optimizer")
 DEFENSE = ("defense", "published", "assumed_malicious", "round_size", "server_optimizer", "engine")
 ATTACK = ("attack", "attackers", "knowledge")
 
