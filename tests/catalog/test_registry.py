@@ -6,7 +6,7 @@ from fedthorn.catalog import Registry, Spec
 from fedthorn.cli.listing import REGISTRIES
 from fedthorn.errors import FedthornError
 
-HERE = "tests.core.test_registry"
+HERE = "tests.catalog.test_registry"
 RULES = Registry("rule", {"plain": f"{HERE}:rule", "wide": f"{HERE}:rule(width=9, strict=true)"})
 
 
