@@ -98,13 +98,13 @@ def dp_sgd(
     import torch
 
     from fedthorn.core.entropy import secret_generator
-    from fedthorn.training.privacy.dp_sgd import Plan, Steps, private_steps, spent
+    from fedthorn.training.privacy.dp_sgd import NoisePlan, Steps, private_steps, spent
 
     privacy = SitePrivacy.at(context.node_config, defaults)
     if privacy.epsilon is None:
         raise FedthornError("dp_sgd needs epsilon=..., or privacy-epsilon in the node config")
     rows = len(dataset)  # type: ignore[arg-type]
-    plan = Plan.of(privacy.epsilon, privacy.delta, rows, batch_size, local_steps * rounds)
+    plan = NoisePlan.of(privacy.epsilon, privacy.delta, rows, batch_size, local_steps * rounds)
     steps = Steps(plan.noise_multiplier, plan.sample_rate, local_steps)
     history = _with_steps(context, steps)
     epsilon = spent(history, plan.delta)

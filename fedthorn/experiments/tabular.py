@@ -127,7 +127,7 @@ def train(
     model: nn.Module, rows: Rows, training: Training, per_round: int, rounds: range, seed: int
 ) -> None:
     """Add to `model` each round's update, made from `per_round` random rows just as attacked."""
-    step = -training.lr if training.sends == "gradient" else 1.0
+    step = -training.learning_rate if training.sends == "gradient" else 1.0
     for round in rounds:
         chosen = stream(seed, "rows", round).choice(len(rows), per_round, replace=False)
         inputs, labels = rows.inputs[torch.from_numpy(chosen)], rows.labels[chosen]

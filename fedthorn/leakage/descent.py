@@ -36,7 +36,7 @@ def possible_inputs(problem: Problem) -> Tensor:
             return possible
         # Adam drops the gradient's scale, so an absent level's column moves against the bias.
         gaps = (problem.update[first.weight] + problem.update[first.bias][:, None]).abs()
-        moved = (gaps > 0.1 * training.lr).float().mean(0) > 0.02
+        moved = (gaps > 0.1 * training.learning_rate).float().mean(0) > 0.02
         return (moved & (space.mean > 0)) | ~one_hot
     weight, bias = problem.gradient[first.weight], problem.gradient[first.bias]
     traces = (weight * space.std + bias[:, None] * space.mean).norm(dim=0)

@@ -15,7 +15,7 @@ from fedthorn.leakage.dense import DenseCall, DenseStack, trace
 from fedthorn.leakage.space import RowSpace
 from fedthorn.tables.encoder import TableEncoder
 from fedthorn.training.functional.model import FunctionalModel, Weights
-from fedthorn.training.functional.simulation import Step, observe, schedule
+from fedthorn.training.functional.simulation import LocalStep, observe, schedule
 from fedthorn.training.functional.training import Training
 from fedthorn.training.privacy.distortions import quantization_step
 
@@ -103,17 +103,17 @@ class Problem:
         return self.space.sample(PROBE_ROWS)
 
     @cached_property
-    def clients(self) -> list[list[Step]]:
+    def clients(self) -> list[list[LocalStep]]:
         return schedule(self.training, self.rows)
 
     @cached_property
-    def steps(self) -> list[Step]:
+    def steps(self) -> list[LocalStep]:
         return [step for client in self.clients for step in client]
 
     @property
     def linear(self) -> bool:
         """Whether the update is a weighted sum of the steps' gradients. Adam's weights are not."""
-        return self.training.sends == "gradient" or self.training.optimizer == "sgd"
+        return self.training.sends == "gradient" or self.training.local_optimizer == "sgd"
 
     @property
     def one_point(self) -> bool:
@@ -135,7 +135,7 @@ class Problem:
         def unit(slot: int) -> Weights:
             return [(torch.arange(size) == slot).double()]
 
-        training = replace(self.training, optimizer="sgd")
+        training = replace(self.training, local_optimizer="sgd")
         (found,) = observe(unit(0), self.clients, lambda *_: unit(next(slots)), training)
         return float(found[0]), found[1:]
 
@@ -153,10 +153,12 @@ class Problem:
     def weights_at(self, progress: float) -> Weights:
         """Estimate the client's weights ``progress`` of the way through, along a straight line."""
         training = self.training
-        if self.one_point or (training.sends == "gradient" and training.optimizer == "adam"):
+        if self.one_point or (training.sends == "gradient" and training.local_optimizer == "adam"):
             return self.network.weights
         if training.sends == "gradient":
-            progress *= -training.lr * training.steps(self.rows) / (1 - training.momentum)
+            progress *= (
+                -training.learning_rate * training.steps(self.rows) / (1 - training.momentum)
+            )
         pairs = zip(self.network.weights, self.update, strict=True)
         return [weight + progress * part for weight, part in pairs]
 
@@ -191,7 +193,7 @@ class Problem:
         differentiate = (self.stack or self.network).gradient
         copies = rows.unbind(-3)
 
-        def gradient(weights: Weights, step: Step) -> Weights:
+        def gradient(weights: Weights, step: LocalStep) -> Weights:
             part = slice(int(step.rows[0]), int(step.rows[-1]) + 1)
             inputs = copies[step.epoch % len(copies)][..., part, :]
             return differentiate(weights, inputs, targets[..., part, :])

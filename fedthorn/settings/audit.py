@@ -7,6 +7,7 @@ from pydantic import Field, model_validator
 
 from fedthorn.catalog import MODELS, Spec
 from fedthorn.errors import require
+from fedthorn.settings import training
 from fedthorn.settings.privacy import Protection
 from fedthorn.settings.tables import TableOptions
 
@@ -21,22 +22,17 @@ MOST_STEPS = 2048
 class AuditSettings(Protection, TableOptions):
     """The training to audit. The table stands for the rows that one client holds."""
 
-    batch_size: int = Field(32, ge=1)
-    """Rows in each training step."""
+    batch_size: training.BatchSize = 32
     local_steps: int = Field(1, ge=1)
-    """Batches that a client trains on before it sends an update."""
-    local_epochs: int = Field(1, ge=1)
-    """Passes over those batches."""
-    optimizer: Literal["sgd", "adam"] = "sgd"
-    """The clients' optimiser."""
+    """Batches that a client trains on, in each epoch, before it sends an update."""
+    local_epochs: training.LocalEpochs = 1
+    optimizer: training.LocalOptimizer = "sgd"
     learning_rate: float | None = Field(None, ge=0)
     """The clients' learning rate. Default: 0.1, or 0.001 for Adam."""
-    momentum: float = Field(0.0, ge=0, lt=1)
-    """The clients' SGD momentum."""
+    momentum: training.Momentum = 0.0
     encoding: Literal["one-hot", "binary", "ordinal", "target"] = "one-hot"
     """How categories become the network's inputs."""
-    loss: Literal["cross-entropy", "mse", "ordinal", "bce"] = "cross-entropy"
-    """The training loss. bce is for a model of your own that ends in a sigmoid."""
+    loss: training.LossName = "cross-entropy"
     model: str = USUAL_MODEL
     """The network, or your own as package.module:name."""
     summed_clients: int = Field(1, ge=1)

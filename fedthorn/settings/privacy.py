@@ -1,11 +1,12 @@
 """What a client does to protect its update. The audit and the mods share these names."""
 
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field
 
 from fedthorn.errors import require
+from fedthorn.settings import training
 from fedthorn.settings.options import Options
 
 NODE_PREFIX = "privacy-"
@@ -16,18 +17,14 @@ SITE_ONLY = ("seed", "delta")
 class Protection(Options):
     """Noise comes first, then sparsification, then quantisation."""
 
-    noise: float = Field(0.0, ge=0)
-    """The standard deviation of Gaussian noise on each entry of a client's weight change."""
-    top_k: float | None = Field(None, gt=0, le=1)
-    """Send only this share of the weight change's entries, the largest."""
-    quantize_bits: int | None = Field(None, ge=1, le=24)
-    """Round each layer's weight change to this many bits."""
+    noise: training.Noise = 0.0
+    top_k: training.TopK | None = None
+    quantize_bits: Annotated[training.QuantizeBits, Field(le=24)] | None = None
     epsilon: float | None = Field(None, gt=0)
     """Train with DP-SGD, within this privacy budget over all rounds."""
     delta: float | None = Field(None, gt=0, lt=1)
     """DP-SGD's delta. Default: 1e-5, or the next power of ten below one over the rows."""
-    clip_norm: float = Field(1.0, gt=0)
-    """The length that DP-SGD clips each row's gradient to."""
+    clip_norm: training.ClipNorm = 1.0
 
 
 class SitePrivacy(Protection):

@@ -36,8 +36,8 @@ class Trainer:
     ) -> None:
         self.network = network.to(device)
         self.device = device
-        self._learner = PlainTrainer(self.network, device, precision)
-        self.layout = self._learner.layout
+        self._plain = PlainTrainer(self.network, device, precision)
+        self.layout = self._plain.layout
         self.fast: StackedTrainer | CudaGraphTrainer | None = None
         """The way to train many clients at once, if there is one. The first jobs settle it."""
         self._settled = False
@@ -64,7 +64,7 @@ class Trainer:
         """The same, one step of one client at a time."""
         trained = Trained.empty(len(jobs), self.layout, model, self.device)
         for row, job in enumerate(jobs):
-            self._learner.train(model, job, trained, row)
+            self._plain.train(model, job, trained, row)
         return trained
 
     @torch.no_grad()
@@ -87,11 +87,11 @@ class Trainer:
         on_gpu = self.device.type == "cuda"
         if on_gpu:
             torch.cuda.empty_cache()  # Nothing else returns the memory of earlier runs' graphs.
-        if self._learner.precision == "float32" and self._dense:
+        if self._plain.precision == "float32" and self._dense:
             self.fast = StackedTrainer(self.layout, self.device)
         elif on_gpu:
             self._put_channels_last(jobs[0].x[:2])
-            self.fast = CudaGraphTrainer(self._learner, jobs[0])
+            self.fast = CudaGraphTrainer(self._plain, jobs[0])
         else:
             if len(jobs) > 1:
                 logger.warning(ONE_AT_A_TIME, "a CPU stacks only float32 Linear and ReLU layers")
@@ -130,7 +130,7 @@ class Trainer:
         except RuntimeError:
             for array in (*self.network.parameters(), *self.network.buffers()):
                 array.data = array.data.clone(memory_format=torch.contiguous_format)
-        self._learner = PlainTrainer(self.network, self.device, self._learner.precision)
+        self._plain = PlainTrainer(self.network, self.device, self._plain.precision)
 
 
 def _check_loss(job: Job) -> None:

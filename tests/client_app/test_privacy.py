@@ -18,7 +18,7 @@ from fedthorn.federation.rounds import Run
 from fedthorn.leakage import Training, client_update
 from fedthorn.settings.federation import RunSettings
 from fedthorn.training.functional.model import flattened
-from fedthorn.training.privacy.dp_sgd import Plan, Steps, private_steps, spent
+from fedthorn.training.privacy.dp_sgd import NoisePlan, Steps, private_steps, spent
 from tests.flower_grid import LocalGrid
 from tests.server_app.test_server import SMALL, InProcess
 
@@ -158,7 +158,7 @@ def test_a_row_whose_gradient_overflows_stays_within_the_clip(site):
 def test_epsilon_agrees_with_the_gaussian_mechanisms_bounds():
     # One full batch at σ = 4: the exact ε at δ = 1e-5 is 0.926, and the classical bound 1.211.
     assert 0.926 < spent([Steps(4.0, 1.0, 1)], 1e-5) < 1.211
-    plan = Plan.of(1.0, None, 2_000_000, 32, 100)
+    plan = NoisePlan.of(1.0, None, 2_000_000, 32, 100)
     assert 0.99 <= plan.epsilon <= 1.0
     assert plan.delta == 1e-7
 

@@ -14,7 +14,7 @@ from fedthorn.experiments.tabular import Trial
 from fedthorn.leakage import Training, client_update
 from fedthorn.settings.audit import AuditSettings
 from fedthorn.training.functional.model import flattened
-from fedthorn.training.privacy.dp_sgd import Plan, check_model
+from fedthorn.training.privacy.dp_sgd import NoisePlan, check_model
 
 EASY_ROWS = 4
 CHECKPOINTS = 5
@@ -38,10 +38,19 @@ class Scenario:
             check_model(self.model)
             steps = settings.local_steps * settings.total_rounds
             own_rows = subject.client_rows // settings.summed_clients
-            self.plan = Plan.of(
+            self.plan = NoisePlan.of(
                 settings.epsilon, settings.delta, own_rows, settings.batch_size, steps
             )
-        self.training = _training(settings, self.plan, subject.dataset.classes)
+        self.training = Training(sends="weights").with_settings(
+            settings,
+            local_optimizer=settings.optimizer,
+            # A rate of zero is never trained with: its update's size is 0, which ends the audit.
+            learning_rate=settings.rate or 1.0,
+            classes=subject.dataset.classes,
+            clients=settings.summed_clients,
+            clip_norm=settings.clip_norm if self.plan else None,
+            noise_multiplier=self.plan.noise_multiplier if self.plan else 0.0,
+        )
         self.rounds_done = 0
         update = self._bare_update()
         self.entries = len(update)
@@ -99,23 +108,3 @@ class Scenario:
         bare = replace(self.training, noise=0, noise_multiplier=0, top_k=None, quantize_bits=None)
         batch, _ = self.rows.split(settings.update_rows, stream(settings.seed, "size"))
         return flattened(client_update(self.model, batch.inputs, batch.labels, bare).values())
-
-
-def _training(settings: AuditSettings, plan: Plan | None, classes: int) -> Training:
-    return Training(
-        sends="weights",
-        batch_size=settings.batch_size,
-        epochs=settings.local_epochs,
-        optimizer=settings.optimizer,
-        # A rate of zero is never trained with: its update's size is 0, which ends the audit.
-        lr=settings.rate or 1.0,
-        momentum=settings.momentum,
-        loss=settings.loss,
-        classes=classes,
-        clients=settings.summed_clients,
-        clip_norm=settings.clip_norm if plan else None,
-        noise_multiplier=plan.noise_multiplier if plan else 0.0,
-        noise=settings.noise,
-        top_k=settings.top_k,
-        quantize_bits=settings.quantize_bits,
-    )

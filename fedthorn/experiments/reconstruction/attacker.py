@@ -15,7 +15,7 @@ from fedthorn.settings.reconstruction import ReconstructSettings
 from fedthorn.training.functional.model import FunctionalModel, flattened
 
 
-class Attacker:
+class CaptureAttacker:
     """Holds all that the attack may know. The true rows are nowhere in it."""
 
     def __init__(self, settings: ReconstructSettings, encoder: TableEncoder) -> None:
@@ -96,26 +96,11 @@ class Attacker:
         return names
 
     def _training(self, capture: Capture) -> Training:
-        settings = self.settings
-        return Training(
-            sends=settings.sends,
-            batch_size=settings.batch_size,
-            epochs=settings.local_epochs,
-            shuffle=settings.shuffle,
-            optimizer=settings.local_optimizer,
-            lr=settings.learning_rate * settings.lr_decay ** (capture.round - 1),
-            momentum=settings.momentum,
-            weight_decay=settings.weight_decay,
-            loss=settings.loss,
-            classes=settings.classes,
-            clients=len(capture.clients),
-            topology="ring" if capture.topology == "ring" else "parallel",
-            clip_norm=settings.clip_norm,
-            noise_multiplier=settings.noise_multiplier,
-            noise=settings.noise,
-            top_k=settings.top_k,
-            quantize_bits=settings.quantize_bits,
+        topology = "ring" if capture.topology == "ring" else "parallel"
+        first = Training().with_settings(
+            self.settings, clients=len(capture.clients), topology=topology
         )
+        return first.in_round(capture.round)
 
 
 def _build_network(settings: ReconstructSettings, width: int) -> nn.Module:

@@ -11,7 +11,7 @@ import pandas as pd
 
 from fedthorn.catalog import Spec
 from fedthorn.errors import FedthornError, require
-from fedthorn.experiments.reconstruction.attacker import Attacker
+from fedthorn.experiments.reconstruction.attacker import CaptureAttacker
 from fedthorn.leakage import Reconstruction, TableEncoder
 from fedthorn.report import draw
 from fedthorn.runs import recording
@@ -40,7 +40,7 @@ def reconstruct_recording(
     if schema is None:
         schema = recorded.path / recording.SCHEMA
         require(schema.exists(), "name the table's schema, from TableEncoder.save, with --schema")
-    attacker = Attacker(settings, TableEncoder.load(schema))
+    attacker = CaptureAttacker(settings, TableEncoder.load(schema))
     chosen, matching = _choose_captures(recorded, settings)
     for capture in chosen:
         attacker.check(capture)
@@ -99,7 +99,7 @@ def _assumed(settings: ReconstructSettings) -> list[str]:
     return [name.replace("_", "-") for name in main if name not in settings.model_fields_set]
 
 
-def _attack(attacker: Attacker, capture: Capture, number: int, folder: OutputFolder) -> Row:
+def _attack(attacker: CaptureAttacker, capture: Capture, number: int, folder: OutputFolder) -> Row:
     started = time.perf_counter()
     outcome: dict[str, Any] = dict.fromkeys(("rows", "certified", "method", "mismatch"))
     try:

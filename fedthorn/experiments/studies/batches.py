@@ -22,7 +22,12 @@ def line(rows: int, epochs: int) -> list[Case]:
             f"{rows:,} rows, {epochs} epoch{'s' * (epochs > 1)}",
             x=count,
             rows=rows,
-            training=Training(batch_size=rows // count, epochs=epochs, optimizer="adam", lr=0.001),
+            training=Training(
+                batch_size=rows // count,
+                local_epochs=epochs,
+                local_optimizer="adam",
+                learning_rate=0.001,
+            ),
             thesis={ADULT: published},
         )
         for count, published in zip(BATCH_COUNTS, FIGURE_4_3[epochs], strict=True)

@@ -17,7 +17,9 @@ TABLE_4_5 = {
     LAW: {"one-hot": (39, 0.8809), "binary": (17, 0.8796)},
 }
 FUTURE_WORK = ("ordinal", "target")
-ONE_EPOCH = Training(sends="weights", batch_size=500, shuffle=True, optimizer="adam", lr=0.01)
+ONE_EPOCH = Training(
+    sends="weights", batch_size=500, shuffle=True, local_optimizer="adam", learning_rate=0.01
+)
 
 
 def cases(full: bool) -> list[Case]:

@@ -28,7 +28,7 @@ THESIS_TABLES = {"adult": ADULT, "lawschool": LAW, "lsac": LAW}
 
 
 @dataclass(frozen=True)
-class Attacker:
+class ComparedAttack:
     method: str
     least_effort: float
     full_up_to: float = 0
@@ -39,8 +39,8 @@ class Attacker:
 
 
 ATTACKERS = {
-    "tableak": Attacker("tableak-unadapted", least_effort=0.1, full_up_to=6.4),
-    "fedthorn": Attacker("auto", least_effort=0.5),
+    "tableak": ComparedAttack("tableak-unadapted", least_effort=0.1, full_up_to=6.4),
+    "fedthorn": ComparedAttack("auto", least_effort=0.5),
 }
 
 

@@ -23,7 +23,7 @@ def known_or_estimated(problem: Problem, published: bool = False) -> Tensor:
     if problem.labels is not None:
         return problem.labels
     shares = class_shares(problem, published)
-    adam = problem.training.optimizer == "adam" and not (problem.linear and problem.one_point)
+    adam = problem.training.local_optimizer == "adam" and not (problem.linear and problem.one_point)
     if adam or problem.training.lossy:
         shares = _best_on_line(problem, shares)
     return _spread(problem, shares)

@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 from fedthorn.leakage.dense import DenseStack
 from fedthorn.leakage.problem import Problem
 from fedthorn.training.functional.model import Weights
-from fedthorn.training.functional.simulation import Step, observe
+from fedthorn.training.functional.simulation import LocalStep, observe
 
 #: Steps are merged into at most this many stretches of time, times this many groups of batches.
 PASSES, SEGMENTS = 2, 16
@@ -56,7 +56,7 @@ class FrozenPath:
         self.weights = [part.new_zeros(len(self.index), *part.shape) for part in start]
         spans, visits = iter(self.spans.tolist()), self.spans.bincount()
 
-        def gradient(weights: Weights, step: Step) -> Weights:
+        def gradient(weights: Weights, step: LocalStep) -> Weights:
             span = next(spans)
             for mean, weight in zip(self.weights, weights, strict=True):
                 mean[span].add_(weight, alpha=1 / int(visits[span]))
@@ -78,20 +78,20 @@ def _merge_steps(problem: Problem) -> tuple[list[int], list[Tensor]]:
     training, clients = problem.training, problem.clients
     # A first shuffle only renames the rows. After a second, a row could be in any step; but Adam
     # feels the differences between batches, so for it any one order is nearer than their mean.
-    anywhere = training.shuffle and training.epochs > 1 and problem.linear
-    batches = len(problem.steps) // training.epochs
+    anywhere = training.shuffle and training.local_epochs > 1 and problem.linear
+    batches = len(problem.steps) // training.local_epochs
     weights = iter((problem.coefficients[1] / problem.coefficients[1].sum()).tolist())
     shares: dict[tuple[int, int], Tensor] = defaultdict(lambda: torch.zeros(problem.rows))
     keys, earlier = [], 0
     for number, steps in enumerate(clients):
-        per_epoch = len(steps) // training.epochs
+        per_epoch = len(steps) // training.local_epochs
         own = torch.cat([step.rows for step in steps[:per_epoch]])
         for time, step in enumerate(steps):
             if anywhere:
                 key = time * 2 * PASSES // len(steps), number * SEGMENTS // len(clients)
             else:
                 place = earlier + time % per_epoch
-                key = step.epoch * PASSES // training.epochs, place * SEGMENTS // batches
+                key = step.epoch * PASSES // training.local_epochs, place * SEGMENTS // batches
             rows = own if anywhere else step.rows
             shares[key][rows] += next(weights) / len(rows)
             keys.append(key)

@@ -23,7 +23,7 @@ from fedthorn.leakage.problem import Guess, Problem
 CYCLES, STEPS = 4, 400
 #: ...with this share of the rows, the least settled, drawn afresh.
 REDRAWN = 0.15
-#: Step sizes of one-hot entries and bits, of numbers, of other codes, and of labels.
+#: LocalStep sizes of one-hot entries and bits, of numbers, of other codes, and of labels.
 SWITCH_RATE, NUMBER_RATE, CODE_RATE, LABEL_RATE = 0.1, 0.1, 0.25, 0.03
 #: Labels wait for this share of a cycle, or rows would fade out instead of finding their place.
 LABEL_DELAY = 0.1
@@ -34,7 +34,7 @@ PUSH, LABEL_PUSH, ATTRACTION = 1.0, 1.0, 0.1
 FAST, SLOW = 0.85, 0.9
 #: From the start of a cycle to its end.
 SOFTNESS, BLUR = (0.15, 0.05), (0.5, 0.1)
-#: Step size and final push of dropout masks.
+#: LocalStep size and final push of dropout masks.
 MASK_RATE, MASK_PUSH = 0.1, 0.4
 #: At exactly zero, a mask in front of a ReLU would have no gradient to come back by.
 LEAST_MASK = 1e-3

@@ -187,7 +187,7 @@ class PublishedAttack:
 
     def optimise(self, problem: Problem, targets: Tensor, steps: int) -> Tensor:
         """Run one member per row of ``targets``; return ``(members, epochs, rows, width)``."""
-        space, epochs = problem.space, problem.training.epochs
+        space, epochs = problem.space, problem.training.local_epochs
         relax = Relaxation(space, space.groups if self.adapted else space.membership(space.blocks))
         variables = 2 * space.uniform(len(targets), epochs, problem.rows, space.width) - 1
         optimizer = torch.optim.Adam([variables.requires_grad_()], lr=LEARNING_RATE, fused=True)

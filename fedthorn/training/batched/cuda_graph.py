@@ -25,13 +25,18 @@ STEPS_PER_TURN = 4
 class CudaGraphTrainer:
     """A job's result does not depend on its replica, nor on how many replicas there are."""
 
-    def __init__(self, learner: PlainTrainer, example: Job) -> None:
-        if any(isinstance(part, nn.RNNBase) and part.dropout for part in learner.network.modules()):
+    def __init__(self, plain_trainer: PlainTrainer, example: Job) -> None:
+        if any(
+            isinstance(part, nn.RNNBase) and part.dropout
+            for part in plain_trainer.network.modules()
+        ):
             raise CaptureError("streams would share the state of cuDNN's dropout")
-        self.learner = learner
-        self.feed = BatchBuffers(learner.device)
-        self.start = {name: array.clone() for name, array in learner.network.state_dict().items()}
-        self.pads = treats_rows_apart(learner.network, example.x)
+        self.plain_trainer = plain_trainer
+        self.feed = BatchBuffers(plain_trainer.device)
+        self.start = {
+            name: array.clone() for name, array in plain_trainer.network.state_dict().items()
+        }
+        self.pads = treats_rows_apart(plain_trainer.network, example.x)
         self.most = self._affordable(example)
         self._replicas: list[GraphReplica] = []
 
@@ -64,11 +69,11 @@ class CudaGraphTrainer:
                 stream.join()
 
     def _affordable(self, example: Job) -> int:
-        device = self.learner.device
+        device = self.plain_trainer.device
         before = torch.cuda.memory_allocated(device)
         rows = torch.arange(min(example.recipe.batch_size, 2 * len(example.y))) % len(example.y)
         with torch_seeded(0, device):
-            scores = self.learner.network.train()(example.x[rows])
+            scores = self.plain_trainer.network.train()(example.x[rows])
         activations = torch.cuda.memory_allocated(device) - before
         del scores
         weights = sum(array.nbytes for array in self.start.values())
@@ -83,10 +88,10 @@ class GraphReplica:
     """One copy of the network, with its own stream."""
 
     def __init__(self, replicas: CudaGraphTrainer) -> None:
-        like = replicas.learner
+        like = replicas.plain_trainer
         # Moving the copy, even to where it is, packs a recurrent layer's weights for cuDNN again.
         network = copy.deepcopy(like.network).to(like.device).train()
-        self.learner = PlainTrainer(network, like.device, like.precision)
+        self.plain_trainer = PlainTrainer(network, like.device, like.precision)
         self.stream = GraphStream(like.device)
         self.position = torch.zeros(1, dtype=torch.long, device=like.device)
         self.result = Trained.empty(1, like.layout, replicas.start, like.device)
@@ -99,8 +104,8 @@ class GraphReplica:
         for job, position, row in queue:
             self.stream.generator.manual_seed(job.seed)
             self.position.fill_(position)
-            self.learner.begin(job)
-            self.stream.run("load", partial(self.learner.load, replicas.start))
+            self.plain_trainer.begin(job)
+            self.stream.run("load", partial(self.plain_trainer.load, replicas.start))
             freezing = job.frozen is not None
             key = (job.recipe.step_rule, freezing)
             step = partial(self._step, replicas.feed, job.recipe, freezing)
@@ -112,7 +117,9 @@ class GraphReplica:
                     step(size)
                 if number % STEPS_PER_TURN == 0:
                     yield True
-            self.stream.run("store", partial(self.learner.store, replicas.start, self.result, 0))
+            self.stream.run(
+                "store", partial(self.plain_trainer.store, replicas.start, self.result, 0)
+            )
             into.values[row] = self.result.values[0]
             for name, stack in into.buffers.items():
                 stack[row] = self.result.buffers[name][0]
@@ -121,7 +128,7 @@ class GraphReplica:
         self, feed: BatchBuffers, recipe: Recipe, freezing: bool, size: int | None = None
     ) -> None:
         x, y = feed.next(self.position)
-        self.learner.step(x[0, :size], y[0, :size, 0], recipe, freezing)
+        self.plain_trainer.step(x[0, :size], y[0, :size, 0], recipe, freezing)
 
 
 @torch.no_grad()

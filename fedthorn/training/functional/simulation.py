@@ -18,14 +18,14 @@ SMOOTHING = 0.1
 
 
 @dataclass(frozen=True)
-class Step:
+class LocalStep:
     """One optimiser step: its epoch and the indices of its rows."""
 
     epoch: int
     rows: Tensor
 
 
-StepGradient = Callable[[Weights, Step], Weights]
+StepGradient = Callable[[Weights, LocalStep], Weights]
 
 
 def client_update(
@@ -47,7 +47,7 @@ def client_update(
     targets = network.targets[network.classes(labels, len(inputs))]
     generator = torch.Generator().manual_seed(seed)
 
-    def gradient(weights: Weights, step: Step) -> Weights:
+    def gradient(weights: Weights, step: LocalStep) -> Weights:
         mean = network.gradient(weights, inputs[step.rows], targets[step.rows])
         if not (training.noise_multiplier and training.clip_norm):
             return mean
@@ -64,7 +64,7 @@ def client_update(
 
 def schedule(
     training: Training, rows: int, shuffler: torch.Generator | None = None
-) -> list[list[Step]]:
+) -> list[list[LocalStep]]:
     """Return each client's steps."""
     if rows < training.clients:
         raise FedthornError(
@@ -74,16 +74,16 @@ def schedule(
     clients = []
     for own in torch.arange(rows).tensor_split(training.clients):
         steps = []
-        for epoch in range(training.epochs):
+        for epoch in range(training.local_epochs):
             order = own if shuffler is None else own[torch.randperm(len(own), generator=shuffler)]
-            steps += [Step(epoch, batch) for batch in order.split(training.batch_size)]
+            steps += [LocalStep(epoch, batch) for batch in order.split(training.batch_size)]
         clients.append(steps)
     return clients
 
 
 def observe(
     start: Weights,
-    clients: Sequence[Sequence[Step]],
+    clients: Sequence[Sequence[LocalStep]],
     gradient: StepGradient,
     training: Training,
     before_sending: Callable[[Weights], Weights] = list,
@@ -102,12 +102,17 @@ def observe(
 
 
 def _train(
-    start: Weights, steps: Sequence[Step], gradient: StepGradient, training: Training, smooth: bool
+    start: Weights,
+    steps: Sequence[LocalStep],
+    gradient: StepGradient,
+    training: Training,
+    smooth: bool,
 ) -> Weights:
     if training.sends == "gradient" and len(steps) == 1:
         return gradient(start, steps[0])
     optimizers = [
-        _Adam(smooth) if training.optimizer == "adam" else _Sgd(training.momentum) for _ in start
+        _Adam(smooth) if training.local_optimizer == "adam" else _Sgd(training.momentum)
+        for _ in start
     ]
     weights = start
     total = [part.new_zeros(()) for part in start]
@@ -118,7 +123,7 @@ def _train(
         if training.weight_decay:
             gradients = _add(gradients, weights, training.weight_decay)
         moves = [each.direction(part) for each, part in zip(optimizers, gradients, strict=True)]
-        weights = _add(weights, moves, -training.lr)
+        weights = _add(weights, moves, -training.learning_rate)
     return total if training.sends == "gradient" else _add(weights, start, -1)
 
 

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from fedthorn.settings.privacy import Protection
 from fedthorn.training.functional.model import flattened
 from fedthorn.training.functional.training import Training
 
 
 def distort(
-    update: Sequence[Tensor], training: Training, generator: torch.Generator
+    update: Sequence[Tensor], training: Training | Protection, generator: torch.Generator
 ) -> list[Tensor]:
     """Apply the noise, then the sparsification, then the quantisation that ``training`` names."""
     parts = list(update)

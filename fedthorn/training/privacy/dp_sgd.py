@@ -42,7 +42,7 @@ class Steps(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Plan:
+class NoisePlan:
     """The noise with which a whole training run stays within a budget."""
 
     noise_multiplier: float

@@ -9,7 +9,6 @@ from fedthorn.core.entropy import secret_generator
 from fedthorn.core.layout import VARIANCE_NAMES, Layout, Model
 from fedthorn.errors import require
 from fedthorn.settings.privacy import SitePrivacy
-from fedthorn.training.functional.training import Training
 from fedthorn.training.privacy.distortions import distort
 
 
@@ -19,7 +18,6 @@ def protect(trained: Model, received: Model, privacy: SitePrivacy) -> dict[str, 
     Normalisation statistics are averages of the rows, so they are distorted too, but apart from
     the weights, which they would crowd out of the top k. Integer counters pass unchanged.
     """
-    how = Training(noise=privacy.noise, top_k=privacy.top_k, quantize_bits=privacy.quantize_bits)
     changes = {
         name: array.to(torch.promote_types(array.dtype, torch.float32)) - received[name]
         for name, array in trained.items()
@@ -33,7 +31,7 @@ def protect(trained: Model, received: Model, privacy: SitePrivacy) -> dict[str, 
         if not names:
             continue
         parts = distort(
-            _bounded([changes[name] for name in names], privacy.max_norm), how, generator
+            _bounded([changes[name] for name in names], privacy.max_norm), privacy, generator
         )
         for name, change in zip(names, parts, strict=True):
             moved = (received[name] + change).to(trained[name].dtype)
