@@ -4,7 +4,7 @@ import sys
 from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, get_type_hints
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -35,7 +35,7 @@ class Recipe:
     shuffle: setting.Shuffle = True
 
     def __post_init__(self) -> None:
-        for name, validator in _validators(type(self)).items():
+        for name, validator in self._validators().items():
             value = getattr(self, name)
             try:
                 object.__setattr__(self, name, validator.validate_python(value))
@@ -58,8 +58,9 @@ class Recipe:
         descent = self.local_optimizer, self.momentum, self.weight_decay
         return self.batch_size, self.loss, self.max_grad_norm, descent
 
-
-@cache
-def _validators(kind: type) -> dict[str, TypeAdapter[Any]]:
-    finite = ConfigDict(allow_inf_nan=False)
-    return {field.name: TypeAdapter(field.type, config=finite) for field in fields(kind)}
+    @classmethod
+    @cache
+    def _validators(cls) -> dict[str, TypeAdapter[Any]]:
+        finite = ConfigDict(allow_inf_nan=False)
+        kinds = get_type_hints(cls, include_extras=True)
+        return {name: TypeAdapter(kind, config=finite) for name, kind in kinds.items()}
