@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedthorn.core.estimates import Estimate
 from fedthorn.experiments.tabular import Trial
-from fedthorn.report.results import Estimate
 from fedthorn.tables.reading import ColumnNote
 from fedthorn.tables.reading.grid import fold
 

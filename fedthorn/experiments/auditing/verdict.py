@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from scipy.stats import binom
 
+from fedthorn.core.estimates import Estimate
 from fedthorn.experiments.tabular import SCORES
 from fedthorn.leakage import Score
-from fedthorn.report.results import Estimate
 from fedthorn.runs.folder import Row
 
 EXPOSED, PARTLY_EXPOSED = "exposed", "partly-exposed"

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from fedthorn.experiments.launch.threads import sharing_cores
 from fedthorn.runs.folder import OutputFolder, require_unused
 from fedthorn.settings.study import StudySettings
 
@@ -17,4 +18,5 @@ def study(name: str, on_progress: OnProgress | None = None, **given: Any) -> Out
 
     from fedthorn.experiments.studies.schedule import run_study
 
-    return run_study(settings, on_progress)
+    with sharing_cores():
+        return run_study(settings, on_progress)

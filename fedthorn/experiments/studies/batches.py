@@ -1,6 +1,6 @@
 """Thesis §4.3: a client trains on several batches and sends the mean of their gradients."""
 
-from fedthorn.experiments.studies.study import ADULT, Case, Study
+from fedthorn.experiments.studies.cases import ADULT, Case, Study
 from fedthorn.leakage import Training
 
 BATCH_COUNTS = (1, 8, 16, 64)

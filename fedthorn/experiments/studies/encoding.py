@@ -1,7 +1,7 @@
 """Thesis §4.1 and §4.2: one-hot against binary encoding, for leakage and for accuracy."""
 
 from fedthorn.experiments import tabular
-from fedthorn.experiments.studies.study import ADULT, LAW, Case, CaseRun, Study
+from fedthorn.experiments.studies.cases import ADULT, LAW, Case, CaseRun, Study
 from fedthorn.leakage import Training
 
 BATCH_SIZES = (4, 8, 16, 32, 64, 128)

@@ -1,7 +1,7 @@
 """Thesis §4.4: as §4.3, with several passes over the batches."""
 
 from fedthorn.experiments.studies.batches import FEW_ROWS, FIGURE_4_3, THESIS_ROWS, line
-from fedthorn.experiments.studies.study import Case, Study
+from fedthorn.experiments.studies.cases import Case, Study
 
 
 def cases(full: bool) -> list[Case]:

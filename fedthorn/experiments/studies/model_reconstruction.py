@@ -5,9 +5,9 @@ import pandas as pd
 from sklearn.ensemble import HistGradientBoostingClassifier
 
 from fedthorn.core.seeds import stream
+from fedthorn.experiments.studies.cases import ADULT, ATTACKERS, Case, CaseRun, Study
 from fedthorn.experiments.studies.metrics import Confusion, rates
 from fedthorn.experiments.studies.ring import BATCH, go_round, others_turns
-from fedthorn.experiments.studies.study import ADULT, ATTACKERS, Case, CaseRun, Study
 from fedthorn.experiments.tabular import Rows
 
 PEERS, BATCHES_PER_TURN = 4, 2

@@ -6,7 +6,7 @@ from torch import nn
 
 from fedthorn.core.seeds import stream
 from fedthorn.experiments import tabular
-from fedthorn.experiments.studies.study import ADULT, Case, CaseRun, Study
+from fedthorn.experiments.studies.cases import ADULT, Case, CaseRun, Study
 from fedthorn.leakage import Training
 
 FIGURE_4_5 = {2: 93.2, 4: 80.9, 8: 75.4, 16: 76.2}

@@ -10,10 +10,10 @@ import torch
 from fedthorn.catalog import STUDIES
 from fedthorn.errors import require
 from fedthorn.experiments.studies import OnProgress
-from fedthorn.experiments.studies.study import THESIS_TABLES, CaseRun, Study
+from fedthorn.experiments.studies.cases import THESIS_TABLES, CaseRun, Study
+from fedthorn.experiments.studies.tally import tally
 from fedthorn.federation.federation import pick_device
 from fedthorn.report import draw
-from fedthorn.report.study import results
 from fedthorn.runs.folder import OutputFolder, Row
 from fedthorn.settings.study import StudySettings
 from fedthorn.tasks.tables import load_table
@@ -58,7 +58,7 @@ def run_study(settings: StudySettings, on_progress: OnProgress | None = None) ->
             folder.append(name, rows)
         if on_progress:
             on_progress(done, len(jobs))
-    folder.write_summary({"status": "completed", **about, **results(folder)})
+    folder.write_summary({"status": "completed", **about, **tally(folder)})
     draw(folder)
     return folder
 
