@@ -13,6 +13,7 @@ DRAWERS = {
     "audit": "fedthorn.report.audit:page",
     "reconstruct": "fedthorn.report.reconstruct:page",
     "run": "fedthorn.report.federated_run:page",
+    "strategy": "fedthorn.report.strategy:page",
     "study": "fedthorn.report.study:page",
     "sweep": "fedthorn.report.sweeps.page:page",
 }
