@@ -23,7 +23,7 @@ class FileContract:
     shape: list[int]
     classes: int
     table: dict[str, Any] | None = None
-    """For a table: its `schema`, its `label` column, and the label's `values` in class order."""
+    """For a table: its `schema`, its `label`, the label's `classes`, and its `dates` columns."""
 
     @classmethod
     def from_json(cls, text: str) -> Self:
@@ -34,9 +34,10 @@ class FileContract:
         require("data" in config, "this run trains on sites' own files: set `data` in node.toml")
         path = Path(config["data"])
         if self.table:
-            from fedthorn.federation.site_tables import site_examples  # brings in pandas
+            from fedthorn.federation.site_tables import read_at_site  # brings in pandas
 
-            examples = site_examples(path, config, **self.table)
+            table = read_at_site(path, config, **self.table)
+            examples = Examples(table.inputs, torch.from_numpy(table.labels))
         else:
             examples = read_arrays(path)
         shape = list(examples.x.shape[1:])
@@ -57,15 +58,19 @@ class HeldOut(Task):
 
 def held_out(test: Path, label: str | None = None) -> Task:
     """The task behind `fedthorn deploy run --test-data`."""
-    if test.suffix.lower() != ARRAYS:
-        from fedthorn.federation.site_tables import held_out_table
+    if test.suffix.lower() == ARRAYS:
+        examples = read_arrays(test)
+        classes = int(examples.y.max()) + 1
+        form = FileContract(list(examples.x.shape[1:]), classes)
+        return HeldOut(examples, examples, classes, form=form)
 
-        return held_out_table(test, label)
-    examples = read_arrays(test)
-    classes = int(examples.y.max()) + 1
-    return HeldOut(
-        examples, examples, classes, form=FileContract(list(examples.x.shape[1:]), classes)
-    )
+    from fedthorn.federation.site_tables import read_at_server  # brings in pandas
+    from fedthorn.federation.tabular import RECIPE
+
+    table, terms = read_at_server(test, label)
+    examples = Examples(table.inputs, torch.from_numpy(table.labels))
+    form = FileContract([table.encoder.width], len(table.classes), terms)
+    return HeldOut(examples, examples, form.classes, {"mlp": RECIPE}, form=form)
 
 
 def form_of(task: Task) -> str:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from fedthorn.leakage import TableEncoder
+from fedthorn.tables.encoder import TableEncoder
 from fedthorn.tasks import Examples, Recipe, Task
 from fedthorn.tasks.tables import load_table
 
@@ -25,9 +25,9 @@ class TableTask(Task):
 
 def table(name: str, encoding: str = "one-hot", data_dir: Path | None = None) -> TableTask:
     """One of `fedthorn.tasks.tables.TABLES`, with its categories in one of `leakage.ENCODINGS`."""
-    rows = load_table(name, data_dir)
-    encoder = TableEncoder.fit(rows.features, encoding, labels=rows.labels)
-    x, y, split = encoder.encode(rows.features), torch.tensor(rows.labels), rows.train_rows
-    train, test = Examples(x[:split], y[:split]), Examples(x[split:], y[split:])
-    recipe = FEW_ROWS_RECIPE if split < FEW_ROWS else RECIPE
-    return TableTask(train, test, len(rows.classes), {"mlp": recipe}, encoder=encoder)
+    rows = load_table(name, data_dir).encoded(encoding)
+    train, test = (
+        Examples(each.inputs, torch.tensor(each.labels)) for each in (rows.train, rows.test)
+    )
+    recipe = FEW_ROWS_RECIPE if len(train) < FEW_ROWS else RECIPE
+    return TableTask(train, test, len(rows.classes), {"mlp": recipe}, encoder=rows.encoder)

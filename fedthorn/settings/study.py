@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from fedthorn.catalog import STUDIES
 from fedthorn.settings.options import Options
-from fedthorn.settings.tables import StatisticKeys
+from fedthorn.settings.tables import ColumnNames
 
 USUAL_DATASETS = ("adult", "lsac")
 QUICK_SEEDS, FULL_SEEDS = 3, 10
@@ -16,7 +16,7 @@ QUICK_SEEDS, FULL_SEEDS = 3, 10
 class StudySettings(Options):
     name: str
     """The study, or your own as package.module:name."""
-    datasets: StatisticKeys = None
+    datasets: ColumnNames = None
     """Tables from adult, lsac, lawschool and german. Default: adult,lsac."""
     full: bool = False
     """Use the thesis's sizes and each attack's whole budget. This takes hours."""

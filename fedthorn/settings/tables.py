@@ -14,7 +14,7 @@ def _split(value: Any) -> Any:
     return [str(item).strip() for item in items] if isinstance(items, list | tuple) else items
 
 
-StatisticKeys = Annotated[tuple[str, ...] | None, BeforeValidator(_split)]
+ColumnNames = Annotated[tuple[str, ...] | None, BeforeValidator(_split)]
 
 
 class TableOptions(Options):
@@ -22,15 +22,19 @@ class TableOptions(Options):
 
     label: str | None = Field(None, coerce_numbers_to_str=True)
     """The column that the model learns to predict."""
-    label_order: StatisticKeys = None
+    label_type: Literal["classes", "number"] | None = None
+    """What the label is. Default: a number if it has more than 20 distinct numbers."""
+    label_order: ColumnNames = None
     """The label's classes from lowest to highest, for the ordinal loss."""
-    categorical: StatisticKeys = None
-    """Columns to read as categories, whatever they look like."""
-    numeric: StatisticKeys = None
+    person: str | None = Field(None, coerce_numbers_to_str=True)
+    """The column that says whose row it is. Default: a repeating one such as patient_id."""
+    categorical: ColumnNames = None
+    """Columns to read as categories, in which letter case counts and NA and - are values."""
+    numeric: ColumnNames = None
     """Columns to read as numbers. Their other cells count as missing."""
-    ignore: StatisticKeys = None
+    ignore: ColumnNames = None
     """Columns that the model does not use."""
-    missing: StatisticKeys = None
+    missing: ColumnNames = None
     """Further words that mean a missing value, besides blanks, ?, NA and the like."""
     max_levels: int = Field(64, ge=2, le=1000)
     """A category keeps this many values. Its rarest ones are merged."""
@@ -38,6 +42,10 @@ class TableOptions(Options):
     """The decimal mark, for a table that does not show which it uses."""
     date_order: Literal["day-first", "month-first"] | None = None
     """How to read 01/02/2024, for a table that does not show it."""
+    header: bool = True
+    """Whether a line names the columns. Without one, they are named by position, from 1."""
+    columns: ColumnNames = None
+    """Names for all the columns of a file that has no header."""
     sheet: str | None = None
     """The Excel sheet. Default: the one that has the label."""
     charset: str | None = None

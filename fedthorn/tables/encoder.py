@@ -5,17 +5,18 @@ from collections.abc import Collection, Sequence
 from dataclasses import asdict
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
-import torch
 from numpy.typing import ArrayLike
-from torch import Tensor
 
 from fedthorn.errors import FedthornError
 from fedthorn.tables.columns import CategoricalColumn, Column, NumericColumn
 from fedthorn.tables.encodings import ENCODINGS, Floats, Integers
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 FORMAT = 1
 MAX_WIDTH = 10_000
@@ -75,8 +76,10 @@ class TableEncoder:
     def names(self) -> list[str | int]:
         return [column.name for column in self.columns]
 
-    def encode(self, features: pd.DataFrame) -> Tensor:
+    def encode(self, features: pd.DataFrame) -> "Tensor":
         """Return the ``(rows, width)`` float32 inputs. Columns outside the schema are ignored."""
+        import torch  # late, so that a faulty table is refused without waiting for it
+
         _check_table(features, self.names)
         inputs = np.empty((len(features), self.width), dtype=np.float32)
         for column, part in zip(self.columns, self.slices, strict=True):
@@ -84,7 +87,7 @@ class TableEncoder:
             inputs[:, part] = (raw - self.mean[part]) / self.std[part]
         return torch.from_numpy(inputs)
 
-    def decode(self, inputs: Tensor) -> pd.DataFrame:
+    def decode(self, inputs: "Tensor") -> pd.DataFrame:
         """Return the nearest valid rows, in the original columns, types and units."""
         if inputs.ndim != 2 or inputs.shape[1] != self.width:
             raise FedthornError(

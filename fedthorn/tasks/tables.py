@@ -1,14 +1,13 @@
 """Public tables for the leakage experiments, prepared as in TabLeak (Vero et al., ICML 2023)."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
 from fedthorn.errors import FedthornError
+from fedthorn.tables.table import Table
 from fedthorn.tasks.datasets.sources import fetch
 
 UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases"
@@ -26,32 +25,6 @@ GERMAN_COLUMNS = (
     "personal-status other-debtors residence property age other-plans housing credits job "
     "dependants telephone foreign-worker risk"
 )
-
-
-@dataclass(frozen=True, eq=False)
-class Table:
-    """A table's rows, the training ones first. ``labels`` index ``classes``."""
-
-    features: pd.DataFrame
-    labels: NDArray[np.int64]
-    classes: tuple[str, ...]
-    train_rows: int
-
-    @property
-    def train_features(self) -> pd.DataFrame:
-        return self.features.iloc[: self.train_rows]
-
-    @property
-    def train_labels(self) -> NDArray[np.int64]:
-        return self.labels[: self.train_rows]
-
-    @property
-    def test_features(self) -> pd.DataFrame:
-        return self.features.iloc[self.train_rows :]
-
-    @property
-    def test_labels(self) -> NDArray[np.int64]:
-        return self.labels[self.train_rows :]
 
 
 def load_table(name: str, data_dir: str | Path | None = None) -> Table:
@@ -139,4 +112,4 @@ def _table(rows: pd.DataFrame, label: str, classes: dict[object, str], train_row
     if rows.empty or labels.min() < 0:
         raise ValueError(f"{label} must be one of {list(classes)} in every row")
     features = rows.drop(columns=label).reset_index(drop=True)
-    return Table(features, labels, tuple(classes.values()), train_rows)
+    return Table(features, labels, tuple(classes.values()), train_rows=train_rows)

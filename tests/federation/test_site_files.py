@@ -4,6 +4,7 @@ import torch
 
 from fedthorn.errors import FedthornError
 from fedthorn.federation.site_files import FileContract, form_of, held_out
+from fedthorn.tables.encoder import TableEncoder
 
 TEST = "age,job,sick\n20,nurse,no\n30,cook,yes\n40,nurse,no\n50,cook,yes\n"
 
@@ -20,7 +21,9 @@ def read_at_site(tmp_path):
             .task({"data": tmp_path / "own.csv", **config})
             .train
         )
-        return server.encoder.decode(own.x).to_numpy().tolist(), own.y.tolist()
+        return TableEncoder.from_dict(server.form.table["schema"]).decode(
+            own.x
+        ).to_numpy().tolist(), own.y.tolist()
 
     return read
 
@@ -32,13 +35,13 @@ def test_a_site_need_not_spell_or_order_its_table_as_the_server_does(read_at_sit
 
 def test_gaps_and_new_values_do_not_cost_a_site_its_rows(read_at_site):
     rows, classes = read_at_site("age,job,sick\n,pilot,no\n25,cook,yes\n")
-    assert (rows, classes) == ([[35, "(other)"], [25, "cook"]], [0, 1])
+    assert (rows, classes) == ([[25, "(other)"], [25, "cook"]], [0, 1])
 
 
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("age,sick\n20,no\n", "one column 'job'"),
+        ("age,sick\n20,no\n", "no column 'job'"),
         ("age,job,sick\n20,cook,maybe\n", "a class that the server's test file lacks"),
         ("age,job,sick\n20,cook,no\nold,cook,no\n", "among numbers"),
         ("age,job,sick\n20,1,no\n30,2,no\n", "no value that the server's test file has"),

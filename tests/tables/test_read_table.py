@@ -6,7 +6,8 @@ import pytest
 
 from fedthorn.errors import FedthornError
 from fedthorn.settings.tables import TableOptions
-from fedthorn.tables.reading import files, grid, read_table
+from fedthorn.tables import read_table
+from fedthorn.tables.reading import files, grid
 
 HEADER = ["âge", "pay", "city", "joined", "outcome"]
 ROWS = [
@@ -137,7 +138,7 @@ def test_a_word_among_numbers_is_named_by_its_place_and_not_its_value():
         (text_of().replace("Oslo", '"Oslo', 1), "line 3 is not valid CSV"),
         (text_of().replace("outcome", "outcomes"), "did you mean 'outcomes'"),
         (text_of().split("\n", 1)[1], "no header"),
-        (text_of().replace("city", "PAY"), "two columns are named"),
+        (text_of().replace("city", "OUTCOME"), "2 different columns are named"),
         (text_of(outcome="yes"), "same in every row"),
         (text_of(outcome=list("abcd")), "too many to be classes"),
         (text_of(pay=["1.5", "2,5", "3", "4"]), "spell all numbers one way"),

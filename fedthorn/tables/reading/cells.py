@@ -1,9 +1,11 @@
 """One column's cells, held as its distinct values so that each is parsed once."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Number
+from string import ascii_lowercase
 from typing import Any, Self
 
 import numpy as np
@@ -12,13 +14,28 @@ from numpy.typing import NDArray
 
 from fedthorn.errors import FedthornError
 from fedthorn.settings.tables import TableOptions
-from fedthorn.tables.reading.grid import fold
+from fedthorn.tables.encodings import Floats, Integers
+from fedthorn.tables.reading.grid import INVISIBLE, fold
 
 Mask = NDArray[np.bool_]
-Floats = NDArray[np.float64]
 
-MISSING = ("", "?", "na", "n/a", "n.a.", "#n/a", "nan", "nat", "null", "<na>", "\\n", "-", "–", "—")
+MARKS = ("na", "-", "–", "—", ".")
+"""These mean a missing value as a rule, but are values in some columns."""
+MISSING = ("", "?", "n/a", "n.a.", "#n/a", "nan", "nat", "null", "<na>", "\\n", *MARKS)
+ALLELE_PAIR = "|".join(f"{letter}[/|]?{letter}" for letter in ascii_lowercase)
+GENOTYPE = rf"(?:(?:{ALLELE_PAIR}) ?)+|[cde]{{3,6}}(?:/[cde]{{3}})?"
+"""Aa, A/a, AaBb and the Rh system's CcDEe, in which a capital marks an allele."""
 LONGEST_QUOTE = 40
+
+
+def normalise(text: pd.Series, keep_case: bool = False) -> pd.Series:
+    """One spelling for `Yes`, `yes` and `yes.`, and for `1` and `1.0`."""
+    text = text.str.replace(r"\s+", " ", regex=True).str.removesuffix(".")
+    text = text.str.replace(r"^(-?\d+)[.,]00?$", r"\1", regex=True)
+    if keep_case:
+        return text
+    folded = text.str.casefold()
+    return folded.mask(folded.str.fullmatch(GENOTYPE), text)
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,9 +50,14 @@ class Cells:
     places: pd.Index
     unit: str
     options: TableOptions
+    as_written: bool = False
+    """Whether letter case tells values apart."""
+    marks_are_values: bool = False
 
     @classmethod
-    def of(cls, name: str, values: pd.Series, unit: str, options: TableOptions) -> Self:
+    def of(
+        cls, name: str, values: pd.Series, unit: str, options: TableOptions, as_written: bool
+    ) -> Self:
         try:
             codes, distinct = pd.factorize(values, use_na_sentinel=False)
         except (TypeError, NotImplementedError):
@@ -44,11 +66,12 @@ class Cells:
                 "split it into columns, or leave it out with --ignore"
             ) from None
         objects = pd.Series(distinct.astype(object), dtype=object)
-        text = objects.astype("string").fillna("").str.normalize("NFKC").str.strip()
+        text = objects.astype("string").fillna("").str.normalize("NFKC")
+        text = text.str.replace(INVISIBLE, "", regex=True).str.strip()
         native = objects.where(objects.map(_is_number)).to_numpy(np.float64, na_value=np.nan)
         if str(values.dtype).lower() == "float32":  # so that 0.1 keeps its one decimal
             native = native.astype(np.float32).astype(str).astype(np.float64)
-        return cls(name, codes, text, native, values.index, unit, options)
+        return cls(name, codes, text, native, values.index, unit, options, as_written, as_written)
 
     @cached_property
     def folded(self) -> pd.Series:
@@ -56,14 +79,39 @@ class Cells:
 
     @cached_property
     def keys(self) -> pd.Series:
-        """The same for values that differ only in letter case, spacing or a closing full stop."""
-        return self.folded.str.replace(r"\s+", " ", regex=True).str.removesuffix(".")
+        """The same for all the spellings of one value."""
+        keys = normalise(self.text, self.as_written)
+        if keys[~self.missing].nunique() == 1:  # then the case is all that there is, as in K and k
+            keys = normalise(self.text, keep_case=True)
+        if self.matches(r"\d+\.\d*[1-9]\d*").any():  # among such codes, 250.0 is not 250
+            keys = keys.mask(self.matches(r"\d+\.0+"), self.text)
+        return keys
+
+    @cached_property
+    def declared_missing(self) -> Mask:
+        """The values that the user has listed as missing."""
+        words = self.options.missing or ()
+        coded = pd.to_numeric(pd.Series(words), errors="coerce").dropna()
+        return self.folded.isin([*map(fold, words)]).to_numpy(bool) | np.isin(self.native, coded)
 
     @cached_property
     def missing(self) -> Mask:
-        words = [*MISSING, *map(fold, self.options.missing or ())]
-        coded = pd.to_numeric(pd.Series(self.options.missing or ()), errors="coerce").dropna()
-        return self.folded.isin(words).to_numpy(bool) | np.isin(self.native, coded)
+        missing = self.folded.isin(MISSING).to_numpy(bool)
+        if self.marks_are_values:
+            missing = missing & ~self.folded.isin(MARKS).to_numpy(bool)
+        elif (dashes := self.matches("[-–—]")).any() and self.matches(r"\d?\++").any():
+            missing = missing & ~dashes  # a negative test, beside + or 2+
+        return missing | self.declared_missing
+
+    def places_among(self, levels: Sequence[str]) -> Integers:
+        """For each value, the level that is written the same or else nearly so, or -1."""
+        known = pd.Series(levels, dtype="string").str.normalize("NFKC").str.strip()
+        places = np.full(len(self.text), -1, np.int64)
+        for spell in (lambda text: text, lambda text: normalise(text, keep_case=True), normalise):
+            first = {key: place for place, key in reversed([*enumerate(spell(known))])}
+            open_ = (places < 0) & ~self.declared_missing
+            places[open_] = [first.get(key, -1) for key in spell(self.text[open_])]
+        return places
 
     def matches(self, pattern: str) -> Mask:
         return self.folded.str.fullmatch(pattern).to_numpy(bool)

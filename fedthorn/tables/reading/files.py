@@ -3,28 +3,19 @@
 import csv
 import gzip
 import io
-import warnings
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing, suppress
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
 from fedthorn.errors import FedthornError, require
 from fedthorn.settings.tables import TableOptions
-from fedthorn.tables.reading.grid import (
-    HEADER_WITHIN,
-    Line,
-    RawTable,
-    assemble,
-    check_size,
-    find_header,
-    no_label,
-)
+from fedthorn.tables.reading.grid import Grid, Line, assemble, check_size
+from fedthorn.tables.reading.header import HEADER_WITHIN, find_header, no_header
 
 MAX_BYTES = 10**9
 CHARSETS = ["utf_8", "utf_16", "cp1252"]
@@ -35,7 +26,7 @@ HEAD_CHARACTERS = 2**20
 DAMAGED = (ValueError, LookupError, EOFError, OSError, SyntaxError, zipfile.BadZipFile, zlib.error)
 
 
-def read_file(path: Path, label: str, options: TableOptions) -> RawTable:
+def read_file(path: Path, options: TableOptions) -> Grid:
     require(path.is_file(), f"cannot read {path}: there is no such file")
     require(path.stat().st_size, f"{path} is empty")
     _check_bytes(path, path.stat().st_size)
@@ -45,7 +36,7 @@ def read_file(path: Path, label: str, options: TableOptions) -> RawTable:
         f"cannot read {suffix} files: save the table as CSV, TSV, .xlsx or Parquet",
     )
     try:
-        return READERS.get(suffix, _read_text)(path, label, options)
+        return READERS.get(suffix, _read_text)(path, options)
     except (FedthornError, PermissionError):
         raise
     except DAMAGED as error:
@@ -55,18 +46,18 @@ def read_file(path: Path, label: str, options: TableOptions) -> RawTable:
         ) from None
 
 
-def grid_of(frame: pd.DataFrame) -> RawTable:
+def grid_of(frame: pd.DataFrame) -> Grid:
     """A table that is in memory already. Its rows are counted from 1."""
     check_size(*frame.shape)
-    return RawTable(frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), "row")
+    return Grid.of(frame.set_axis(pd.RangeIndex(1, len(frame) + 1)), "row")
 
 
-def _read_text(path: Path, label: str, options: TableOptions) -> RawTable:
+def _read_text(path: Path, options: TableOptions) -> Grid:
     text = _decode(path, options.charset)
     heads = {separator: _head(text, separator) for separator in SEPARATORS}
-    found = {mark: line for mark, head in heads.items() if (line := find_header(head, label))}
+    found = {mark: line for mark, head in heads.items() if (line := find_header(head, options))}
     if not found:
-        raise no_label(label, heads.values())
+        raise no_header(options, heads.values())
     separator = max(found, key=lambda mark: len(found[mark].cells))
     check_size(text.count("\n") - 1, len(found[separator].cells))
     return assemble(found[separator], _lines(text, separator), "line")
@@ -110,34 +101,15 @@ def _lines(text: str, separator: str) -> Iterator[Line]:
         ) from None
 
 
-def _read_excel(path: Path, label: str, options: TableOptions) -> RawTable:
-    from openpyxl import load_workbook
+def _read_excel(path: Path, options: TableOptions) -> Grid:
+    from fedthorn.tables.reading.excel import read_workbook  # brings in openpyxl
 
     with zipfile.ZipFile(path) as archive:
         _check_bytes(path, sum(member.file_size for member in archive.infolist()))
-    with (
-        warnings.catch_warnings(action="ignore"),  # they are about styles, or they quote cells
-        closing(load_workbook(path, read_only=True, data_only=True)) as book,
-    ):
-        sheets = {s.title: s for s in book.worksheets if options.sheet in (None, s.title)}
-        require(sheets, f"{path} has no sheet {options.sheet!r}: it has {book.sheetnames}")
-        heads = {name: list(islice(_sheet_lines(s), HEADER_WITHIN)) for name, s in sheets.items()}
-        found = {name: line for name, head in heads.items() if (line := find_header(head, label))}
-        if not found:
-            raise no_label(label, heads.values())
-        require(len(found) == 1, f"the sheets {list(found)} all have {label!r}: pick with --sheet")
-        ((name, header),) = found.items()
-        return assemble(header, _sheet_lines(sheets[name], len(header.cells)), "row")
+    return read_workbook(path, options)
 
 
-def _sheet_lines(sheet: Any, width: int = 0) -> Iterator[Line]:
-    sheet.reset_dimensions()  # some programs record too small a size, which would lose rows
-    for number, cells in enumerate(sheet.iter_rows(values_only=True), start=1):
-        padded = [*cells, *[None] * (width - len(cells))]
-        yield Line(number, padded)
-
-
-def _read_parquet(path: Path, label: str, options: TableOptions) -> RawTable:
+def _read_parquet(path: Path, options: TableOptions) -> Grid:
     from pyarrow import parquet
 
     metadata = parquet.read_metadata(path)
@@ -153,7 +125,7 @@ def _check_bytes(path: Path, size: int) -> None:
     )
 
 
-READERS: dict[str, Callable[[Path, str, TableOptions], RawTable]] = {
+READERS: dict[str, Callable[[Path, TableOptions], Grid]] = {
     ".xlsx": _read_excel,
     ".xlsm": _read_excel,
     ".parquet": _read_parquet,

@@ -1,35 +1,25 @@
 """What kind of column this is, and its values as a network can take them."""
 
-import re
-from dataclasses import dataclass
-
 import numpy as np
 import pandas as pd
 
 from fedthorn.errors import FedthornError, require
-from fedthorn.tables.reading.cells import Cells, Floats
+from fedthorn.tables.encodings import Floats
+from fedthorn.tables.reading import names
+from fedthorn.tables.reading.cells import Cells
 from fedthorn.tables.reading.spellings import Readings, as_dates, as_numbers
+from fedthorn.tables.table import ColumnNote
 
 MOSTLY = 0.8
 """A column with this share of numbers is numeric, and its other cells are mistakes."""
 MOSTLY_DISTINCT = 0.9
 FEWEST_IDENTIFIERS = 20
-IDENTIFIER_NAME = re.compile(
-    r"(?i:(^|[\W_])(id|key|index|no|nr|number|ssn|mrn|phone)\.?$)|[a-z]I[dD]$"
-)
+MOST_CODES = 64
+"""Under a name such as `ward_id`, more values than this are identifiers."""
+LETTERED_CODE = r"[a-z]{1,2}\d{2,5}(?:\.\w+)?|\d{4}[ft]|\d[a-c]"
+"""What stands among plain numbers in a list of codes: V57, E885.9, 3074F, stage 2b."""
 MISSING_LEVEL = "(missing)"
 OTHER_LEVEL = "(other)"
-
-
-@dataclass(frozen=True)
-class ColumnNote:
-    """How a column was read. It holds counts and no value."""
-
-    name: str
-    kind: str
-    """number, date, category, label, or left out."""
-    detail: str
-
 
 Typed = tuple[ColumnNote, pd.Series | None]
 
@@ -51,6 +41,23 @@ def quantity(cells: Cells, forced: bool = False) -> Readings | None:
     return None
 
 
+def is_coded(readings: Readings) -> bool:
+    """Whether these numbers name things, so that 17 is no nearer to 18 than to 3."""
+    cells = readings.cells
+    if readings.kind != "number":
+        return False
+    # One such cell may be a slip of the keyboard.
+    lettered = (
+        cells.rows(readings.strays) > 1 and cells.matches(LETTERED_CODE)[readings.strays].all()
+    )
+    if lettered or names.says(names.DIAGNOSIS, cells.name):
+        return True
+    named = names.says(names.SERIAL, cells.name) or names.says(names.CODE, cells.name)
+    return named and any(
+        (read[readings.parsed] % 1 == 0).all() for read in readings.values.values()
+    )
+
+
 def number_column(readings: Readings, values: Floats, forced: bool) -> Typed:
     cells, kind = readings.cells, readings.kind
     if readings.strays.any() and not forced:
@@ -59,32 +66,43 @@ def number_column(readings: Readings, values: Floats, forced: bool) -> Typed:
             "--numeric to count such cells as missing, or name it in --categorical"
         )
     column = values[cells.codes]
-    absent = np.isnan(column)
-    present = column[~absent]
+    present = column[~np.isnan(column)]
     if np.ptp(present) == 0:
         # Whether the one value is there still tells rows apart.
         return category_column(cells, forced=True)
     if not forced and kind == "number" and _numbers_rows(cells.name, present):
         return left_out(cells.name, "an identifier: name it in --numeric to keep it")
     details = ["as days since 1970"] if kind == "date" else []
-    if absent.any():
-        column[absent] = np.quantile(present, 0.5, method="lower")
-        details.append(f"{absent.sum():,} missing, filled with the median")
+    details += fill_gaps(column)
     whole = (column % 1 == 0).all() and np.abs(column).max() < 2**53
     series = pd.Series(column.astype(np.int64) if whole else column)
     return ColumnNote(cells.name, kind, "; ".join(details)), series
 
 
-def category_column(cells: Cells, forced: bool) -> Typed:
+def fill_gaps(column: Floats) -> list[str]:
+    """Put the column's median in place of NaN, and say so."""
+    absent = np.isnan(column)
+    if not absent.any():
+        return []
+    column[absent] = np.quantile(column[~absent], 0.5, method="lower")
+    return [f"{absent.sum():,} missing, filled with the median"]
+
+
+def category_column(cells: Cells, forced: bool, coded: bool = False) -> Typed:
+    """A `coded` column is one of numbers that stand for categories."""
     column = levels_of(cells)
     counts = column.value_counts(sort=False)
     if len(counts) == 1:
         return left_out(cells.name, "empty" if cells.missing.all() else "the same in every row")
     present = len(column) - cells.rows(cells.missing)
-    if not forced and len(counts) > max(FEWEST_IDENTIFIERS, MOSTLY_DISTINCT * present):
-        why = "an identifier or free text: name it in --categorical to keep it"
-        return left_out(cells.name, why)
-    details = [f"{len(counts):,} values"]
+    if not forced and _identifies(cells, len(counts), present):
+        what, flag = ("", "--numeric or ") if coded else (" or free text", "")
+        return left_out(
+            cells.name, f"an identifier{what}: name it in {flag}--categorical to keep it"
+        )
+    details = [
+        f"{len(counts):,} {'codes (--numeric reads them as amounts)' if coded else 'values'}"
+    ]
     if present < len(column):
         details.append(f"{len(column) - present:,} missing, kept as a value")
     if respelt := cells.text[~cells.missing].nunique() - cells.keys[~cells.missing].nunique():
@@ -108,9 +126,18 @@ def _in_order_seen(values: pd.Series) -> pd.Series:
     return pd.Series(pd.Categorical.from_codes(*pd.factorize(values)))
 
 
+def _identifies(cells: Cells, distinct: int, present: int) -> bool:
+    """Whether hardly a value repeats or, as in a table of visits, the name says so."""
+    return distinct > FEWEST_IDENTIFIERS and (
+        distinct > MOSTLY_DISTINCT * present
+        or names.says(names.PERSON, cells.name)
+        or (distinct > MOST_CODES and names.says(names.SERIAL, cells.name))
+    )
+
+
 def _numbers_rows(name: str, values: Floats) -> bool:
-    """Whether these are row numbers, or distinct whole numbers under a name such as `id`."""
+    """Whether these are row numbers, or distinct whole numbers under a name such as `index`."""
     distinct = len(np.unique(values))
     if (values % 1).any() or distinct <= max(FEWEST_IDENTIFIERS, MOSTLY_DISTINCT * len(values)):
         return False
-    return bool(np.ptp(values) * MOSTLY_DISTINCT < distinct or IDENTIFIER_NAME.search(name))
+    return bool(np.ptp(values) * MOSTLY_DISTINCT < distinct or names.says(names.MAYBE_SERIAL, name))

@@ -13,7 +13,9 @@ import numpy as np
 import pandas as pd
 
 from fedthorn.errors import FedthornError
-from fedthorn.tables.reading.cells import Cells, Floats, Mask
+from fedthorn.tables.encodings import Floats
+from fedthorn.tables.reading import names
+from fedthorn.tables.reading.cells import Cells, Mask
 
 UNITS = r"[$€£¥₹%]|^(?:usd|eur|gbp|chf) | (?:usd|eur|gbp|chf)$"
 NO_NUMBER = r"none|\.|-+|[+-]?inf(?:inity)?|#[a-z/0]+[!?]"
@@ -25,6 +27,9 @@ YEAR = r"(?:\d{4}|\d\d)"
 ISO_DATE = r"\d{4}[-/.]\d\d?[-/.]\d\d?(?:[t ]\d\d?:\d\d[\d:.]*(?: ?(?:z|[+-][\d:]+))?)?"
 NAMED_DATE = rf"(?:[a-z]+, )?(?:{DAY}\.?[ -]{MONTH}|{MONTH} {DAY}),?[ -]{YEAR}{TIME}"
 SHORT_DATE = rf"(\d\d?)[-/.](\d\d?)[-/.]({YEAR})({TIME})"
+TWO_DIGIT_YEAR = rf"(?:\D*\d\d?(?:\D+\d\d?)?)\D+\d\d{TIME}"
+YEARS_AHEAD = 10
+"""How far ahead appointments and the like may be."""
 EPOCH = pd.Timestamp(0, tz="UTC", unit="s")
 
 
@@ -93,14 +98,15 @@ def as_numbers(cells: Cells) -> Readings:
 
 def as_dates(cells: Cells) -> Readings:
     """Dates as days since 1970."""
-    iso = _days(cells.text[cells.matches(ISO_DATE)].str.upper(), "ISO8601")
-    named = _days(cells.text[cells.matches(NAMED_DATE)], "mixed")
+    iso = _dates(cells.text[cells.matches(ISO_DATE)].str.upper(), "ISO8601")
+    named = _dates(cells.text[cells.matches(NAMED_DATE)], "mixed")
     short = cells.folded[cells.matches(SHORT_DATE)].str.extract(SHORT_DATE)
     values = {}
     for name, (day, month) in {"day-first": (0, 1), "month-first": (1, 0)}.items():
         parts = short[short[month].astype(int) <= 12]
         ordered = parts[month] + "/" + parts[day] + "/" + parts[2] + parts[3]
-        days = pd.concat([iso, named, _days(ordered, "mixed")])
+        dates = _in_century(pd.concat([named, _dates(ordered, "mixed")]), cells)
+        days = (pd.concat([iso, dates]) - EPOCH) / pd.Timedelta(days=1)
         values[name] = days.reindex(cells.text.index).to_numpy(np.float64)
     return Readings(cells, "date", "date_order", values)
 
@@ -114,7 +120,20 @@ def _numbers(text: pd.Series, decimal: str, thousands: str) -> Floats:
     return plain.where(text.str.fullmatch(pattern)).to_numpy(object, na_value=np.nan).astype(float)
 
 
-def _days(text: pd.Series, form: str) -> pd.Series:
+def _dates(text: pd.Series, form: str) -> pd.Series:
     with warnings.catch_warnings(action="ignore"):  # they quote cells
-        dates = pd.to_datetime(text, format=form, errors="coerce", utc=True)
-    return (dates - EPOCH) / pd.Timedelta(days=1)
+        return pd.to_datetime(text, format=form, errors="coerce", utc=True).dt.as_unit("us")
+
+
+def _in_century(dates: pd.Series, cells: Cells) -> pd.Series:
+    """pandas puts a two-digit year within 50 years of today, but records are of the past.
+
+    Only deadlines stay ahead, and dates other than births where none is far ahead.
+    """
+    if dates.empty or names.says(names.DEADLINE, cells.name):
+        return dates
+    today = pd.Timestamp.now("UTC")
+    ahead = (dates > today) & cells.folded[dates.index].str.fullmatch(TWO_DIGIT_YEAR).astype(bool)
+    far = (dates[ahead] > today + pd.DateOffset(years=YEARS_AHEAD)).any()
+    past = far or names.says(names.BIRTH, cells.name)
+    return dates.mask(ahead & past, dates - pd.DateOffset(years=100))
