@@ -6,7 +6,6 @@ from typing import Annotated
 import typer
 
 from fedthorn.cli.output import show
-from fedthorn.experiments.reporting import redraw
 from fedthorn.runs.folder import OutputFolder
 
 
@@ -14,4 +13,6 @@ def report(
     folder: Annotated[Path, typer.Argument(help="A run, sweep, audit or study folder.")],
 ) -> None:
     """Redraw a folder's report from the results it holds so far."""
-    show({"Report": redraw(OutputFolder(folder.absolute()))})
+    from fedthorn.experiments.reporting import redraw_stored
+
+    show({"Report": redraw_stored(OutputFolder(folder.absolute()))})

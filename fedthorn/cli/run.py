@@ -8,6 +8,7 @@ import typer
 from fedthorn.cli.flags import flags_of
 from fedthorn.cli.output import percent, progress, show
 from fedthorn.experiments.launch import engines
+from fedthorn.runs import run_files
 from fedthorn.runs.folder import OutputFolder, Row
 from fedthorn.runs.resuming import choose_settings
 from fedthorn.settings.federation import RunSettings
@@ -33,23 +34,28 @@ def run(
 
 
 def result(folder: OutputFolder) -> dict[str, object]:
-    settings, summary = folder.settings, folder.summary
+    settings, summary = folder.settings, run_files.summary(folder)
     attack = f"{settings['attack']} by {settings['malicious']} of {settings['clients']} clients"
     lines: dict[str, object] = {
         "Task": f"{settings['task']} ({settings['model']})",
-        "Rounds": str(summary["rounds"]),
+        "Rounds": str(summary.get("rounds")),
         "Defence": settings["defense"],
         "Attack": attack if settings["malicious"] else "none",
-        "Accuracy": percent(summary["accuracy"]),
     }
+    if summary.get("relative_error") is not None:
+        lines["Relative error"] = f"{summary['relative_error']:.3g}"
     optional = {
+        "Accuracy": "accuracy",
+        "Balanced accuracy": "balanced_accuracy",
+        "Worst class's recall": "worst_recall",
         "Backdoor success": "backdoor_success",
         "Attackers flagged (TPR)": "tpr",
         "Honest flagged (FPR)": "fpr",
     }
-    lines |= {label: percent(summary[k]) for label, k in optional.items() if summary[k] is not None}
-    if summary["dropped"]:
+    shares = {label: summary.get(key) for label, key in optional.items()}
+    lines |= {label: percent(share) for label, share in shares.items() if share is not None}
+    if summary.get("dropped"):
         lines["Replies dropped"] = summary["dropped"]
     if summary["status"] == "collapsed":
-        lines["Collapsed"] = summary["cause"]
+        lines["Collapsed"] = summary.get("cause")
     return {**lines, "Report": folder.report}

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from fedthorn import __version__
 from fedthorn.cli.flags import flags_of
 from fedthorn.cli.output import progress, show
 from fedthorn.errors import FedthornError
@@ -69,7 +70,10 @@ def _show(folder: OutputFolder) -> None:
     if summary["status"] != "running":
         for table in leading_tables(folder)[:MOST_PRINTED]:
             typer.echo(f"{table.title}\n{table.text()}")
-    show({"Runs": f"{summary['finished']} of {summary['runs']} finished", "Report": folder.report})
+    runs = f"{summary['finished']} of {summary['runs']} finished"
+    if summary["releases"].keys() - {__version__}:
+        runs += "".join(f", {n} by fedthorn {each}" for each, n in summary["releases"].items())
+    show({"Runs": runs, "Report": folder.report})
     if failures := summary["failures"]:
         raise FedthornError(
             f"{len(failures)} of {summary['runs']} runs failed, among them {failures[0]['run']}: "

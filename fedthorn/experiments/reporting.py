@@ -3,6 +3,9 @@
 import pkgutil
 from pathlib import Path
 
+from jinja2 import TemplateError
+
+from fedthorn.errors import FedthornError
 from fedthorn.report import draw
 from fedthorn.runs.folder import OutputFolder
 
@@ -17,3 +20,24 @@ def redraw(folder: OutputFolder) -> Path:
     if folder.kind in TALLIES:
         pkgutil.resolve_name(TALLIES[folder.kind])(folder)
     return draw(folder)
+
+
+def redraw_stored(folder: OutputFolder) -> Path:
+    """The same for a folder that has been in other hands, where any value may have been edited."""
+    try:
+        return redraw(folder)
+    except FedthornError:
+        raise
+    except (
+        ArithmeticError,
+        AttributeError,
+        LookupError,
+        TemplateError,
+        TypeError,
+        ValueError,
+    ) as error:
+        lacking = "it lacks " if isinstance(error, KeyError) else ""
+        raise FedthornError(
+            f"the summary or a table in {folder.path} is not as fedthorn wrote it "
+            f"({lacking}{error}): restore it"
+        ) from error

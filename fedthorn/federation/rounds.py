@@ -1,6 +1,5 @@
 """The loop over rounds, the same on every engine: sample, play, evaluate, record, checkpoint."""
 
-import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -10,21 +9,18 @@ from filelock import FileLock, Timeout
 
 from fedthorn.aggregation.aggregator import Decision, Outcome
 from fedthorn.catalog import ORACLE, Spec
-from fedthorn.core.files import PARTIAL_FILES
 from fedthorn.core.layout import Model
 from fedthorn.errors import DivergedError, FedthornError
 from fedthorn.federation.federation import Federation
 from fedthorn.federation.scoring import SETTLED_ROUNDS, score_round, summarise
 from fedthorn.runs import checkpoint
 from fedthorn.runs.folder import OutputFolder, Row
+from fedthorn.runs.progress import MODEL_FILE, Progress
 from fedthorn.runs.resuming import open_folder
 
 OnRound = Callable[[Row], None]
 
-TABLES = ("rounds", "clients")
 LOCK_NAME = ".lock"
-HALF_WRITTEN = (PARTIAL_FILES, ".tmp??????")
-"""What a kill leaves of our own writes, and of those of safetensors."""
 
 
 class Engine(Protocol):
@@ -62,7 +58,7 @@ class Run:
         self.model: Model = federation.initial_model
         self.round = 0
         self._oracle = Spec.parse_all(self.settings.defense)[-1].name == ORACLE
-        self._checkpoint = self.folder.path / checkpoint.FILE_NAME
+        self._progress = Progress(self.folder)
         self._checkpoint_due = 0.0
 
     def play(self, on_round: OnRound | None = None) -> OutputFolder:
@@ -117,8 +113,7 @@ class Run:
             "defense_seconds": outcome.seconds,
             "seconds": time.perf_counter() - started,
         }
-        self.folder.append("clients", clients)
-        self.folder.append("rounds", [row])
+        self._progress.add(row, clients)
         return row
 
     def _client_row(self, round: int, client: int, decision: Decision) -> Row:
@@ -143,33 +138,21 @@ class Run:
     def _save_if_due(self) -> None:
         started = time.monotonic()
         if started >= self._checkpoint_due:
-            # The rows first, so that no power cut leaves a checkpoint ahead of them.
-            for table in TABLES:
-                with self.folder.table(table).open("r+b") as file:
-                    os.fsync(file.fileno())
             engine = self.engine.state_dict()
-            state = {"round": self.round, "model": dict(self.model), "engine": engine}
-            checkpoint.save(self._checkpoint, state)
+            self._progress.save({"round": self.round, "model": dict(self.model), "engine": engine})
             took = time.monotonic() - started
             self._checkpoint_due = started + took / self.engine.checkpoint_share
 
     def _restore(self) -> None:
-        if self._checkpoint.exists():
-            state = checkpoint.load(self._checkpoint, self.federation.device)
+        if state := self._progress.restore(self.federation.device):
             self.round, self.model = state["round"], state["model"]
             self.engine.load_state_dict(state["engine"])
-        for table in TABLES:
-            self.folder.keep_rows(table, lambda row: int(row["round"]) <= self.round)
-        for pattern in HALF_WRITTEN:
-            for partial in self.folder.path.glob(pattern):
-                partial.unlink()
-        self.folder.write_summary({"status": "running"})
 
     def _finish(self, status: str, **extra: Any) -> None:
         model = {name: array.cpu().contiguous().clone() for name, array in self.model.items()}
-        checkpoint.write_tensors(self.folder.path / "model.safetensors", model)
+        checkpoint.write_tensors(self.folder.path / MODEL_FILE, model)
         self._summarise(status, **extra)
-        self._checkpoint.unlink(missing_ok=True)
+        self._progress.path.unlink(missing_ok=True)
 
     def _summarise(self, status: str, **extra: Any) -> None:
         self.folder.write_summary({"status": status, **summarise(self.folder), **extra})

@@ -5,24 +5,38 @@ from typing import Any
 
 from markupsafe import Markup
 
+from fedthorn.errors import require
 from fedthorn.report.clients import STATES, client_map
 from fedthorn.report.drawing.axes import Axis
 from fedthorn.report.drawing.charts import Series, line_chart
 from fedthorn.report.drawing.pages import render
+from fedthorn.runs import run_files
 from fedthorn.runs.folder import OutputFolder, Row, number
 
 MOST_LISTED = 300
 """The table lists this many of the most flagged clients. The rest are in `clients.csv`."""
-SCORES = ("accuracy", "settled_accuracy", "backdoor_success", "fpr", "tpr", "attacker_weight")
 
 
 def page(folder: OutputFolder) -> str:
-    rounds = folder.rows("rounds")
+    rounds, stored = run_files.table(folder, "rounds"), run_files.summary(folder)
+    require(
+        not folder.finished or stored.get("rounds") in (len(rounds), None),
+        f"{folder.table('rounds')} has {len(rounds)} rounds, and summary.json has "
+        f"{stored.get('rounds')}: restore the one that was edited",
+    )
+    accuracy, error = (
+        [float(row[name]) for row in rounds if row.get(name)]
+        for name in ("accuracy", "relative_error")
+    )
     # A run that is still going has no scores in its summary yet.
-    tested = [float(row["accuracy"]) for row in rounds if row["accuracy"]]
-    summary = {**dict.fromkeys(SCORES), "accuracy": tested[-1] if tested else None}
-    summary |= {"dropped": 0, "seconds": None, **folder.summary, "rounds": len(rounds)}
-    chart = client_map(folder.rows("clients"))
+    summary = {
+        **dict.fromkeys(run_files.SUMMARY_NUMBERS),
+        "accuracy": accuracy[-1] if accuracy else None,
+        "relative_error": error[-1] if error else None,
+        **stored,
+        "rounds": len(rounds),
+    }
+    chart = client_map(run_files.table(folder, "clients"))
     noted = [client for client in chart.clients if client.last_reason] if chart else []
     noted.sort(key=lambda client: -(client.flagged + client.dropped) / client.sampled)
     return render(
@@ -30,7 +44,7 @@ def page(folder: OutputFolder) -> str:
         folder=folder,
         settings=folder.settings,
         summary=summary,
-        best=max(tested, default=None),
+        best=max(accuracy, default=None),
         failures=[row for row in rounds if row["failure"]],
         charts=_charts(rounds, folder.settings),
         map=chart,
@@ -45,7 +59,7 @@ def _charts(rounds: Sequence[Row], settings: Mapping[str, Any]) -> list[Markup]:
     x = [int(row["round"]) for row in rounds]
 
     def series(name: str, column: str) -> Series:
-        return Series(name, x, [number(row[column]) for row in rounds])
+        return Series(name, x, [number(row.get(column)) for row in rounds])
 
     def chart(title: str, note: str, *lines: Series) -> Markup:
         return line_chart(title, lines, x_label="round", note=note, y_range=(0, 1))
@@ -55,6 +69,14 @@ def _charts(rounds: Sequence[Row], settings: Mapping[str, Any]) -> list[Markup]:
         "The global model on the test set.",
         series("accuracy", "accuracy"),
         series("backdoor success", "backdoor_success"),
+        series("balanced accuracy", "balanced_accuracy"),
+        series("worst class's recall", "worst_recall"),
+    ) or line_chart(
+        "Relative error",
+        [series("relative error", "relative_error")],
+        x_label="round",
+        note="The global model on the test set. Always predicting the mean scores 1.",
+        percent=False,
     )
     detection = chart(
         "Detection",

@@ -11,6 +11,7 @@ import torch
 
 from fedthorn.core.files import replacing
 from fedthorn.errors import FedthornError, require
+from fedthorn.runs import checksums
 
 FORMAT = 1
 FILE_NAME = "checkpoint.safetensors"
@@ -19,21 +20,28 @@ FILE_NAME = "checkpoint.safetensors"
 def save(path: Path, state: Any) -> None:
     """Store tensors, numbers, text, and lists or dicts of them. The old file outlives a failure."""
     tensors, structure = _pack(state)
-    write_tensors(path, tensors, {"format": str(FORMAT), "state": structure})
+    header = {"format": str(FORMAT), "state": structure}
+    write_tensors(path, tensors, {**header, checksums.KEY: checksums.of_tensors(tensors, header)})
 
 
 def load(path: Path, device: torch.device | str = "cpu") -> Any:
     """Read what `save` stored. Tensors that were on an accelerator go to `device`."""
-    try:
-        file = safetensors.safe_open(path, "pt")
-    except (OSError, safetensors.SafetensorError) as error:
-        raise FedthornError(f"cannot read the checkpoint {path}: {error}") from error
-    header = file.metadata() or {}
+    file, header = _open(path)
+    tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
     require(
-        header.get("format") == str(FORMAT),
-        f"{path} has format {header.get('format')}, not {FORMAT}: upgrade fedthorn to open it",
+        checksums.KEY not in header
+        or header[checksums.KEY] == checksums.of_tensors(tensors, header),
+        f"the checkpoint {path} is damaged, for it does not match its checksum: restore it",
     )
-    return _unpack(header["state"], file.get_tensor, device)
+    try:
+        return _unpack(header["state"], tensors.__getitem__, device)
+    except (LookupError, TypeError, ValueError) as error:
+        raise FedthornError(f"the checkpoint {path} is damaged ({error!r}): restore it") from error
+
+
+def all_on_cpu(path: Path) -> bool:
+    """Whether no tensor of the saved state was on an accelerator."""
+    return '"on_cpu": false' not in _open(path)[1].get("state", "")
 
 
 def to_bytes(state: Any) -> bytes:
@@ -61,6 +69,19 @@ def write_tensors(
             safetensors.torch.save_file(tensors, partial, header)
     except (OSError, safetensors.SafetensorError) as error:
         raise FedthornError(f"cannot write {path}: {error}") from error
+
+
+def _open(path: Path) -> tuple[Any, dict[str, str]]:
+    try:
+        file = safetensors.safe_open(path, "pt")
+    except (OSError, safetensors.SafetensorError) as error:
+        raise FedthornError(f"cannot read the checkpoint {path}: {error}") from error
+    header = file.metadata() or {}
+    require(
+        header.get("format") == str(FORMAT),
+        f"{path} has format {header.get('format')}, not {FORMAT}: upgrade fedthorn to open it",
+    )
+    return file, header
 
 
 def _pack(state: Any) -> tuple[dict[str, torch.Tensor], str]:

@@ -20,6 +20,7 @@ from pydantic_core import to_jsonable_python
 from fedthorn import __version__
 from fedthorn.core.files import PARTIAL_FILES, write_json, write_text
 from fedthorn.errors import FedthornError, require
+from fedthorn.runs import checksums
 
 FORMAT = 1
 FINISHED = ("completed", "collapsed")
@@ -57,21 +58,31 @@ class OutputFolder:
 
     @property
     def kind(self) -> str:
-        return self._read("settings.json")["kind"]
+        return self._origin()["kind"]
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self._read("settings.json")["settings"]
+        return self._origin()["settings"]
+
+    @property
+    def checksum(self) -> str:
+        """Of the settings as they are stored."""
+        return checksums.of_json(self._origin()["settings"])
 
     @property
     def versions(self) -> dict[str, str]:
-        return self._read("settings.json")["versions"]
+        return self._origin()["versions"]
+
+    @property
+    def resumed(self) -> list[dict[str, Any]]:
+        """Each time that other `versions` took the run up, and `after_round`."""
+        return self._origin().get("resumed", [])
 
     @property
     def summary(self) -> dict[str, Any]:
         if not (self.path / "summary.json").exists():  # killed before its first one
             return {"format": FORMAT, "kind": self.kind, "status": "running"}
-        return self._read("summary.json")
+        return self._read("summary.json", status=str)
 
     @property
     def finished(self) -> bool:
@@ -82,8 +93,15 @@ class OutputFolder:
         return self.path / "report.html"
 
     def write_settings(self, kind: str, settings: Row) -> None:
-        content = {"kind": kind, "settings": settings, "versions": installed_versions()}
-        write_json(self.path / "settings.json", {"format": FORMAT, **content})
+        self._write_origin({"kind": kind, "settings": settings, "versions": installed_versions()})
+
+    def note_resumed(self, after_round: int) -> None:
+        """Record the versions that play the remaining rounds, if they are not the last ones."""
+        origin, versions = self._origin(), installed_versions()
+        if versions != [origin, *self.resumed][-1]["versions"]:
+            resumed = [*self.resumed, {"after_round": after_round, "versions": versions}]
+            changes = {"resumed": resumed} if after_round else {"versions": versions, "resumed": []}
+            self._write_origin(origin | changes)
 
     def write_summary(self, summary: Row) -> None:
         write_json(self.path / "summary.json", {"format": FORMAT, "kind": self.kind, **summary})
@@ -106,7 +124,7 @@ class OutputFolder:
         header = self._header(table)
         if new := [name for name in map(as_text, rows[0]) if str(name) not in header]:
             header += map(str, new)
-            self._rewrite(table, header, self.rows(table))
+            self.rewrite(table, header, self.rows(table))
         named = ({str(as_text(name)): cell for name, cell in row.items()} for row in rows)
         with self.table(table).open("a", encoding="utf-8", newline="") as file:
             file.write(csv_text(map(row.get, header) for row in named))
@@ -114,13 +132,35 @@ class OutputFolder:
     def keep_rows(self, table: str, keep: Callable[[Row], bool]) -> None:
         """Remove the rows that `keep` rejects, and a last line that a crash cut short."""
         if self.table(table).exists():
-            self._rewrite(table, self._header(table), filter(keep, self.rows(table)))
+            self.rewrite(table, self._header(table), filter(keep, self.rows(table)))
+
+    def rewrite(self, table: str, header: Sequence[str], rows: Iterable[Row]) -> None:
+        """Replace a table with rows that were read from it."""
+        # Verbatim, or a negative number, which is text by now, would be taken for a formula.
+        write_text(self.table(table), _verbatim([header, *(map(r.get, header) for r in rows)]))
 
     def rows(self, table: str) -> list[dict[str, str]]:
-        """A table's whole lines, as text."""
-        content = self.table(table).read_bytes() if self.table(table).exists() else b""
-        whole = content[: content.rfind(b"\n") + 1].decode("utf-8-sig")
-        return list(csv.DictReader(io.StringIO(whole, newline="")))
+        """A table's rows as text, without empty ones or a last one that a crash cut short."""
+        path = self.table(table)
+        content = path.read_bytes() if path.exists() else b""
+        whole, newline, last = content.rpartition(b"\n")
+        # Some editors save a file without its last newline.
+        doubtful = bool(last) and self.summary["status"] != "running"
+        try:
+            text = (whole + newline).decode() + (last.decode(errors="ignore") if doubtful else "")
+            lines = csv.reader(io.StringIO(text.removeprefix("\ufeff"), newline=""))
+            header, *rows = [line for line in lines if any(line)] or [[]]
+        except (UnicodeError, csv.Error) as error:
+            raise FedthornError(f"{path} is not CSV in UTF-8 ({error}): save it so") from error
+        if rows and len(rows[-1]) < len(header) and not self.finished:
+            rows.pop()
+        for place, row in enumerate(rows, 1):
+            if len(row) != len(header):
+                raise FedthornError(
+                    f"row {place} of {path} has {len(row)} cells under a header of {len(header)}: "
+                    "restore the file, or save it with the header first and commas between cells",
+                )
+        return [dict(zip(header, row, strict=True)) for row in rows]
 
     def _header(self, table: str) -> list[str]:
         if not self.table(table).exists():
@@ -128,19 +168,37 @@ class OutputFolder:
         with self.table(table).open(encoding="utf-8-sig", newline="") as file:
             return next(csv.reader(file), [])
 
-    def _rewrite(self, table: str, header: Sequence[str], rows: Iterable[Row]) -> None:
-        # Verbatim, or a negative number, which is text by now, would be taken for a formula.
-        write_text(self.table(table), _verbatim([header, *(map(r.get, header) for r in rows)]))
+    def _origin(self) -> dict[str, Any]:
+        require(
+            (self.path / "settings.json").exists(),
+            f"{self.path} is not a fedthorn output folder: it has no settings.json",
+        )
+        return self._read("settings.json", "settings", kind=str, settings=dict, versions=dict)
 
-    def _read(self, name: str) -> dict[str, Any]:
+    def _write_origin(self, content: Row) -> None:
+        checksum = {checksums.KEY: checksums.of_json(content["settings"])}
+        write_json(self.path / "settings.json", {"format": FORMAT, **content, **checksum})
+
+    def _read(self, name: str, summed: str = "", /, **parts: type) -> dict[str, Any]:
+        """A JSON file that has these `parts`, and whose `summed` part matches its checksum."""
+        path = self.path / name
         try:
-            content = json.loads((self.path / name).read_bytes())
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError) as error:
+            raise FedthornError(f"cannot read {path} ({error}): restore the file") from error
+        for part, kind in {"format": int, **parts}.items():
+            require(
+                isinstance(content, dict) and isinstance(content.get(part), kind),
+                f"{path} has no valid {part!r}: it was edited, or fedthorn did not write it",
+            )
             written = content["format"]
-        except (OSError, ValueError, KeyError, TypeError) as error:
-            raise FedthornError(
-                f"{self.path} is not a fedthorn output folder: cannot read {name} ({error})"
-            ) from error
-        require(written == FORMAT, f"{self.path} has format {written}: upgrade fedthorn to open it")
+            require(written == FORMAT, f"{path} has format {written}: upgrade fedthorn to open it")
+        if summed and checksums.KEY in content:
+            require(
+                content[checksums.KEY] == checksums.of_json(content[summed]),
+                f"{path} does not match its checksum, so it no longer describes these results: "
+                "undo the edit, and give other settings a new --out",
+            )
         return content
 
 

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from fedthorn.core.layout import Model
 from fedthorn.errors import FedthornError, require
+from fedthorn.runs import checksums
 
 FORMAT = 1
 MANIFEST = "recording.json"
@@ -101,7 +102,7 @@ def save(path: Path, captures: Sequence[Capture]) -> None:
     models = {id(model): model for each in captures for model in (each.sent, each.returned)}
     numbers = {key: number for number, key in enumerate(models)}
     arrays = {
-        f"{number}/{position}": array.detach().cpu().contiguous().numpy()
+        f"{number}/{position}": array.detach().cpu().contiguous()
         for number, model in enumerate(models.values())
         for position, array in enumerate(model.values())
     }
@@ -117,15 +118,21 @@ def save(path: Path, captures: Sequence[Capture]) -> None:
     ]
     names = [list(model) for model in models.values()]
     header = {"format": str(FORMAT), "names": json.dumps(names), "captures": json.dumps(entries)}
-    safetensors.numpy.save_file(arrays, path, header)
+    header[checksums.KEY] = checksums.of_tensors(arrays, header)
+    safetensors.numpy.save_file({key: each.numpy() for key, each in arrays.items()}, path, header)
 
 
 def _load(path: Path, round: int) -> list[Capture]:
     with _reading(path):
         file = safetensors.safe_open(path, "pt")
         header = file.metadata()
+        arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
+        if checksums.KEY in header and header[checksums.KEY] != checksums.of_tensors(
+            arrays, header
+        ):
+            raise ValueError("it does not match its checksum")
         models: list[dict[str, Tensor]] = [
-            {name: file.get_tensor(f"{number}/{position}") for position, name in enumerate(names)}
+            {name: arrays[f"{number}/{position}"] for position, name in enumerate(names)}
             for number, names in enumerate(json.loads(header["names"]))
         ]
         return [

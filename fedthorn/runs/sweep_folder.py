@@ -8,9 +8,10 @@ from typing import Any, Self
 
 from filelock import BaseFileLock, FileLock
 
-from fedthorn.core.files import write_text
+from fedthorn.core.files import PARTIAL_FILES, write_text
 from fedthorn.errors import FedthornError, require
-from fedthorn.runs.folder import FORMAT, OutputFolder, Row, csv_text, default_path, require_unused
+from fedthorn.runs import checksums, run_files
+from fedthorn.runs.folder import FINISHED, FORMAT, OutputFolder, Row, csv_text, default_path
 
 LOCK = ".lock"
 
@@ -36,10 +37,12 @@ class SweepFolder(OutputFolder):
         cls.require_usable(folder.path)
         folder.path.mkdir(parents=True, exist_ok=True)
         with folder.lock():
+            cls.require_usable(folder.path)
             if (folder.path / "plan.json").exists():
                 folder._require_among(cells)
             folder.write_settings("sweep", settings)
-            plan = {"format": FORMAT, "cells": [asdict(cell) for cell in cells]}
+            listed = [asdict(cell) for cell in cells]
+            plan = {"format": FORMAT, "cells": listed, checksums.KEY: checksums.of_json(listed)}
             write_text(folder.path / "plan.json", json.dumps(plan))
             folder.write_summary({"status": "running"})
         return folder
@@ -47,11 +50,15 @@ class SweepFolder(OutputFolder):
     @staticmethod
     def require_usable(path: Path | None) -> None:
         """Refuse a folder that holds anything but a sweep."""
-        try:
-            require_unused(path)
-        except FedthornError:  # Looked for only now, since another shard may just have begun.
-            if path is None or not any((path / name).exists() for name in (LOCK, "plan.json")):
-                raise
+        if path is None or not path.exists():
+            return
+        refusal = f"{path} is not empty, and holds no sweep to continue: choose another --out"
+        require(path.is_dir(), refusal)
+        # A shard that is just beginning has made the lock, and its settings come next.
+        if any(each.name != LOCK and not each.match(PARTIAL_FILES) for each in path.iterdir()):
+            require(
+                (path / "settings.json").exists() and OutputFolder(path).kind == "sweep", refusal
+            )
 
     def lock(self) -> BaseFileLock:
         """Held while writing the files that all shards share."""
@@ -59,15 +66,25 @@ class SweepFolder(OutputFolder):
 
     @property
     def cells(self) -> list[Cell]:
-        return [Cell(**cell) for cell in self._read("plan.json")["cells"]]
+        return [Cell(**cell) for cell in self._read("plan.json", "cells", cells=list)["cells"]]
 
     def run(self, name: str) -> OutputFolder:
         return OutputFolder(self.path / "runs" / name)
 
     def result(self, name: str) -> dict[str, Any]:
-        """A run's summary, with the status "pending" if it has not ended."""
+        """A run's summary, and the release of `fedthorn` that played it.
+
+        The status is "pending" until it ends. A damaged run counts as failed, so it is replayed.
+        """
         run = self.run(name)
-        return run.summary if (run.path / "summary.json").exists() else {"status": "pending"}
+        if not (run.path / "summary.json").exists():
+            return {"status": "pending"}
+        try:
+            summary = run_files.summary(run)
+            release = run.versions.get("fedthorn") if summary["status"] in FINISHED else None
+        except FedthornError as error:
+            return {"status": "failed", "cause": str(error)}
+        return {**summary, "fedthorn": release}
 
     def store(self, name: str, files: Mapping[str, str]) -> None:
         """Keep a run's files. The summary goes last, since it marks the run as done."""

@@ -28,6 +28,8 @@ class Placement(Options):
     """The runs that share one GPU."""
     retries: int = Field(3, ge=0)
     """How often a run is started again after its worker or node is lost."""
+    mix_releases: bool = False
+    """Add runs to a folder whose others were played by another release of fedthorn."""
 
     @property
     def share(self) -> slice:

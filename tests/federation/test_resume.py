@@ -123,10 +123,12 @@ def test_two_runs_cannot_share_a_folder(tmp_path):
     assert run(SMALL, resume_meanwhile, rounds=2, out=tmp_path).summary["rounds"] == 2
 
 
-def test_resuming_with_another_setting_is_refused(tmp_path):
+def test_resuming_with_another_setting_is_refused_even_once_the_run_has_ended(tmp_path):
     interrupt({**SMALL, "rounds": 3, "out": tmp_path}, after=1)
-    with pytest.raises(FedthornError, match="cannot resume with seed = 5"):
-        run(out=tmp_path, resume=True, seed=5)
+    for _ in ("interrupted", "finished"):
+        with pytest.raises(FedthornError, match="cannot resume with rounds = 5"):
+            run(out=tmp_path, resume=True, rounds=5)
+        assert run(SMALL, out=tmp_path, resume=True).summary["rounds"] == 3
 
 
 def test_a_damaged_checkpoint_is_reported_and_costs_no_row(tmp_path):

@@ -78,7 +78,8 @@ def swept(tmp_path):
         for cell in cells:
             accuracy = (cell.values["clients"] + cell.values["seed"]) / 100
             summary = f'{{"format": 1, "status": "completed", "settled_accuracy": {accuracy}}}'
-            folder.store(cell.run, {"summary.json": summary})
+            origin = (tmp_path / "settings.json").read_text()
+            folder.store(cell.run, {"summary.json": summary, "settings.json": origin})
         return redraw(folder).read_text("utf-8")
 
     return page

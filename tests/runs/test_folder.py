@@ -100,7 +100,7 @@ def test_rows_that_are_kept_stay_as_they_were(folder):
 
 @pytest.mark.parametrize(
     ("content", "cause"),
-    [("", "not a fedthorn"), ("[]", "not a fedthorn"), ('{"format": 2}', "upgrade fedthorn")],
+    [("", "cannot read"), ("[]", "did not write it"), ('{"format": 2}', "upgrade fedthorn")],
 )
 def test_another_kind_of_folder_is_refused(tmp_path, content, cause):
     (tmp_path / "settings.json").write_text(content)

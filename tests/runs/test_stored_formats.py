@@ -9,8 +9,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedthorn.experiments import run
+from fedthorn import __version__
+from fedthorn.errors import FedthornError
+from fedthorn.experiments import run, sweep
 from fedthorn.experiments.reconstruction.recordings import reconstruct_recording
+from fedthorn.experiments.reporting import redraw
 from fedthorn.report import draw
 from fedthorn.runs import checkpoint, recording
 from fedthorn.runs.folder import FORMAT, OutputFolder
@@ -65,3 +68,35 @@ def test_a_recording_gives_up_its_rows(stored):
     rows = pd.read_csv(found.table("rows"))
     assert found.summary["certified_rows"] == len(rows) == 6
     assert len(rows[FEATURES.columns].merge(FEATURES)) == 6
+
+
+def test_a_run_says_which_releases_played_it(tmp_path):
+    old = shutil.copytree(FIXTURES / "format-1" / "interrupted", tmp_path / "old")
+    page = run(out=old, resume=True).report.read_text("utf-8")
+    assert f"fedthorn 0.1.0 began this run, and {__version__} took it up after round 2" in page
+
+
+@pytest.fixture
+def old_sweep(tmp_path):
+    """Three of four runs. Its `tables/` are as release 0.1.0 worked them out."""
+    return OutputFolder(shutil.copytree(FIXTURES / "sweep-0.1.0", tmp_path / "sweep"))
+
+
+def test_an_interrupted_sweep_is_redrawn_with_the_figures_it_had(old_sweep):
+    tables = {file: file.read_text("utf-8") for file in old_sweep.path.glob("tables/*")}
+    rankings = old_sweep.summary["rankings"]
+    shutil.rmtree(old_sweep.path / "tables")
+    assert "1 run of 4 still to play" in redraw(old_sweep).read_text("utf-8")
+    assert {file: file.read_text("utf-8") for file in tables} == tables
+    assert old_sweep.summary["rankings"] == rankings
+
+
+def test_a_sweep_mixes_releases_only_when_told_to_and_then_says_so(old_sweep):
+    grid = {"defense": ["oracle", "median"], "attack": "ipm", "seeds": 2, "clients": 4, "rounds": 2}
+    with pytest.raises(FedthornError, match=r"played by fedthorn 0\.1\.0.*--mix-releases"):
+        sweep(out=old_sweep.path, serial=True, **grid)
+    assert old_sweep.versions["fedthorn"] == "0.1.0"
+    sweep(out=old_sweep.path, serial=True, mix_releases=True, **grid)
+    assert old_sweep.summary["releases"] == {"0.1.0": 3, __version__: 1}
+    assert [row["fedthorn"] for row in old_sweep.rows("results")] == [*3 * ["0.1.0"], __version__]
+    assert "fedthorn 0.1.0 played 3 runs" in old_sweep.report.read_text("utf-8")

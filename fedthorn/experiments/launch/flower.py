@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import IO
 
 from fedthorn.core.offline import offline_environment
+from fedthorn.core.requirements import require_ray, require_tested_flower
 from fedthorn.errors import FedthornError
 from fedthorn.experiments.launch.threads import wait_policy
 from fedthorn.runs.folder import OutputFolder, Row
@@ -41,6 +42,8 @@ RAY_SETTINGS = {
 
 
 def run_on_flower(settings: RunSettings, on_round: Callable[[Row], None] | None) -> OutputFolder:
+    require_tested_flower("the flower engine")
+    require_ray("the flower engine")
     news: dict[str, str] = {}
     with tempfile.TemporaryFile() as log:
         try:

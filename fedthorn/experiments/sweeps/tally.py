@@ -1,5 +1,6 @@
 """Works out a sweep's results from the runs that it holds so far, and stores them."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -98,7 +99,9 @@ def _course(rows: Sequence[Row], column: str) -> dict[int, float | None]:
 
 def _summary(results: Sequence[Result], groups: Sequence[Group]) -> dict[str, Any]:
     runs = list({result.run: result for result in results}.values())
-    failures = [{"run": r.run, "cause": r.summary["cause"]} for r in runs if r.status == "failed"]
+    failures = [
+        {"run": r.run, "cause": r.summary.get("cause")} for r in runs if r.status == "failed"
+    ]
     pending = sum(run.status == "pending" for run in runs)
     return {
         "status": "running" if pending else "failed" if failures else "completed",
@@ -106,6 +109,7 @@ def _summary(results: Sequence[Result], groups: Sequence[Group]) -> dict[str, An
         "runs": len(runs),
         "finished": sum(run.finished for run in runs),
         "pending": pending,
+        "releases": Counter(run.summary["fedthorn"] for run in runs if run.finished),
         "failures": failures,
         "seconds": sum(run.score("seconds") or 0 for run in runs),
         "rankings": [
@@ -124,4 +128,5 @@ def _standing(standing: Standing) -> dict[str, Any]:
 
 def _row(result: Result, scores: Sequence[str]) -> dict[str, Any]:
     found = {name: result.score(name) for name in scores}
-    return {**result.values, "status": result.status, **found, "run": result.run}
+    origin = {"run": result.run, "fedthorn": result.summary.get("fedthorn")}
+    return {**result.values, "status": result.status, **found, **origin}

@@ -26,12 +26,17 @@ class Score:
     title: str
     note: str
     best: float | None = None
-    """The ideal value. None for accuracy, which is shaded against the best in its column."""
+    """The ideal value. None for an accuracy, which is shaded against the best in its column."""
 
 
 ACCURACY = Score(sweep_figures.ACCURACY, "accuracy", "Accuracy", "over the last ten rounds")
 SCORES = (
     ACCURACY,
+    Score(
+        "balanced_accuracy", "balanced", "Balanced accuracy", "as a mean of the classes' recalls"
+    ),
+    Score("worst_recall", "worst-recall", "Worst class's recall", "over the last ten rounds"),
+    Score("relative_error", "error", "Relative error", "of the error of predicting the mean", 0),
     Score("backdoor_success", "backdoor", "Backdoor success", "of inputs with the trigger", 0),
     Score("tpr", "tpr", "Attackers flagged (TPR)", "of the attackers' updates", 1),
     Score("fpr", "fpr", "Honest clients flagged (FPR)", "of the honest updates", 0),
@@ -107,7 +112,7 @@ class Comparison:
         for key, contest in self._contests.items():
             if value := found[key]:
                 gap = best[contest.attack] - value.mean
-                harm = _shade(gap) if score.best is None else abs(value.mean - score.best)
+                harm = _shade(gap) if score.best is None else min(abs(value.mean - score.best), 1)
                 paper = self._paper.get(key, {}).get(score.key)
                 collapses = f"{contest.collapsed} collapsed" if contest.collapsed else ""
                 notes = [paper and f"paper {paper}", _short_of(value, seeds), collapses]

@@ -10,8 +10,10 @@ from fedthorn.catalog import SWEEPS
 from fedthorn.cli import app
 from fedthorn.errors import FedthornError
 from fedthorn.experiments import run, sweep
+from fedthorn.experiments.reporting import redraw
 from fedthorn.experiments.sweeps import cluster
 from fedthorn.experiments.sweeps.worker import PlannedRun
+from fedthorn.runs.folder import OutputFolder
 from fedthorn.runs.sweep_folder import SweepFolder
 from fedthorn.settings.placement import Placement
 
@@ -65,11 +67,29 @@ def test_a_folder_takes_a_larger_grid_but_not_a_different_one(tmp_path, tiny):
     assert grown.summary["finished"] == 2
 
 
-def test_a_folder_with_other_files_is_left_alone(tmp_path, tiny):
-    (tmp_path / "summary.json").write_text("mine")
+@pytest.mark.parametrize("beside", ["summary.json", ".lock", "plan.json"])
+def test_a_folder_with_other_files_is_left_alone(tmp_path, tiny, beside):
+    for name in ("results.csv", beside):
+        (tmp_path / name).write_text("mine")
     with pytest.raises(FedthornError, match="not empty"):
         sweep(out=tmp_path, serial=True, **tiny)
-    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine"]
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["mine", "mine"]
+
+
+def test_a_killed_run_is_no_sweep(tmp_path, tiny):
+    killed = OutputFolder.create(tmp_path, "run", {"rounds": 3})
+    (tmp_path / ".lock").touch()
+    with pytest.raises(FedthornError, match="holds no sweep"):
+        sweep(out=tmp_path, serial=True, **tiny)
+    assert killed.settings == {"rounds": 3}
+
+
+def test_a_damaged_run_is_named_and_played_again(tmp_path, tiny, scores):
+    folder = sweep(out=tmp_path, serial=True, defense="median", **tiny)
+    before, summary = scores(folder), folder.run(folder.cells[0].run).path / "summary.json"
+    summary.write_text('{"format": 1, "status": "completed", "accuracy": "93%"}')
+    assert "has &#39;93%&#39; for accuracy" in redraw(folder).read_text()
+    assert scores(sweep(out=tmp_path, serial=True, defense="median", **tiny)) == before
 
 
 def test_a_failed_run_is_reported_and_tried_again(own_code, tiny):

@@ -1,5 +1,0 @@
-"""Moved to `fedthorn.core.estimates`."""
-
-from fedthorn.core.estimates import Estimate
-
-__all__ = ["Estimate"]
