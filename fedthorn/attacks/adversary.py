@@ -1,5 +1,6 @@
 """The adversary: who is malicious, what they know, and what they send."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Self
 
@@ -51,6 +52,20 @@ class Coalition(Stateful):
         return involved and self.modifiers.active(round)
 
     def forge(
+        self, seen: Updates, round_size: int, defense: Defense | None, aliases: Mapping[int, int]
+    ) -> dict[int, Forgery]:
+        forged = self._craft(seen, round_size, defense, aliases)
+        if self.modifiers.claims != 1:
+            for row, client in enumerate(seen.clients):
+                if client in self.members:
+                    honest = Forgery(seen.values[row], seen.counts[row].item())
+                    update, count = forged.get(client, honest)
+                    forged[client] = Forgery(
+                        update, float(math.ceil(self.modifiers.claims * count))
+                    )
+        return forged
+
+    def _craft(
         self, seen: Updates, round_size: int, defense: Defense | None, aliases: Mapping[int, int]
     ) -> dict[int, Forgery]:
         # Looked up first, so that a wrong layer is refused in round 1 even under a late start.
@@ -113,6 +128,11 @@ class Adversary(Stateful):
     def attacking(self, client: int, round: int) -> bool:
         """Whether the client misbehaves in this round. Only then should it be flagged."""
         return self.controls(client) and self._coalition_of[client].attacking(client, round)
+
+    def forging(self, client: int, round: int) -> bool:
+        """Whether `forge` changes the client's reply, if only its sample count."""
+        lies = self.controls(client) and self._coalition_of[client].modifiers.claims != 1
+        return lies or self.attacking(client, round)
 
     def alias(self, client: int, round: int) -> int:
         """The id under which the server sees the client in this round."""

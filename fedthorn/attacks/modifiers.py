@@ -32,6 +32,8 @@ class Modifiers:
     """Overrides the run's setting for this attack."""
     rejoin: bool = False
     """Whether members come back under a new id every round."""
+    claims: float = 1.0
+    """Members report this many times their sample count, also in the rounds when they behave."""
 
     def __post_init__(self) -> None:
         require(self.start >= 1, f"rounds count from 1, so an attack cannot start at {self.start}")
@@ -42,6 +44,7 @@ class Modifiers:
         require(self.on >= 1 and self.off >= 0, "an attack needs on >= 1 and off >= 0 rounds")
         require(self.on == 1 or self.off, f"on={self.on} needs off: the honest rounds in between")
         require(self.noise >= 0, f"an attack's noise cannot be negative, but is {self.noise}")
+        require(self.claims > 0, f"claims must be a positive factor, not {self.claims}")
 
     def active(self, round: int) -> bool:
         begun = round >= self.start and (self.stop is None or round <= self.stop)

@@ -2,11 +2,14 @@
 
 from fedthorn.catalog.registry import Registry
 
+REGRESSION = "fedthorn.tasks.datasets.regression"
+
 TASKS = Registry(
     "task",
     {
         "digits": "fedthorn.tasks.datasets.digits:digits",
         "fashion-mnist": "fedthorn.tasks.datasets.fashion_mnist:fashion_mnist",
+        "fashion-pairs": "fedthorn.tasks.datasets.fashion_pairs:fashion_pairs",
         "cifar10": "fedthorn.tasks.datasets.cifar:cifar10",
         "cifar100": "fedthorn.tasks.datasets.cifar:cifar100",
         "shakespeare": "fedthorn.tasks.datasets.shakespeare:shakespeare",
@@ -16,6 +19,9 @@ TASKS = Registry(
         "german": "fedthorn.federation.tabular:table(name=german)",
         "lawschool": "fedthorn.federation.tabular:table(name=lawschool)",
         "lsac": "fedthorn.federation.tabular:table(name=lsac)",
+        "diabetes": f"{REGRESSION}:diabetes",
+        "adult-age": f"{REGRESSION}:table_column(name=adult, target=age)",
+        "lsac-gpa": f"{REGRESSION}:table_column(name=lsac, target=zgpa)",
     },
 )
 

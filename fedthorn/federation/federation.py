@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,39 +17,43 @@ from fedthorn.catalog import MODELS, TASKS, Spec
 from fedthorn.core.layout import Model
 from fedthorn.core.seeds import derive, stream, torch_seeded
 from fedthorn.errors import FedthornError, require
+from fedthorn.federation.scoring import SCORES, score_classes, score_values
+from fedthorn.federation.sharing import share_out, tested_rows
 from fedthorn.settings.federation import RunSettings
-from fedthorn.tasks import Recipe, Task, partition
+from fedthorn.tasks import Recipe, Task
+from fedthorn.tasks.feature_shift import FeatureShift
 from fedthorn.training.functional.gradients import mean_gradient_updates
 from fedthorn.training.job import Job, Trained
 from fedthorn.training.recipe import ADAM_RATE, ALL_ROWS
 from fedthorn.training.trainer import Trainer
 
-ROOT_ROWS = 100
-"""Rows kept for a server that trains (FLTrust). Every run sets them aside, so that runs with one
-seed share their clients whatever the defence."""
-LARGEST_ROOT_SHARE = 0.02
-
 
 class Federation:
     """A task shared out among clients, some of which an adversary controls.
 
-    At a real site, `own` is the site's data, all of which its client trains on.
+    At a real site, `own` is the site's data, all of which its client trains on. `loaded` is
+    the task that the settings name, from a caller that plays many runs and reads it once.
     """
 
-    def __init__(self, settings: RunSettings, own: Task | None = None) -> None:
+    def __init__(
+        self, settings: RunSettings, own: Task | None = None, *, loaded: Task | None = None
+    ) -> None:
         self.device = pick_device(settings.device)
         self.adversary = build_adversary(settings)
-        self.task: Task = own or TASKS.build(settings.task, data_dir=settings.data_dir)
-        require(isinstance(self.task, Task), f"{settings.task} must return a fedthorn.tasks.Task")
+        self.task = own or loaded or load_task(settings.task, settings.data_dir)
         self.recipe = _choose_recipe(settings, self.task)
         self.settings = _resolved(settings, self.task, self.recipe)
         if own is None:
-            self.root, shards = _share_out(self.task, settings)
-            self.shards = [shard[: settings.client_rows] for shard in shards]
+            self.root, self.shards = share_out(self.task, settings)
         else:
             self.root = np.arange(len(own.train))
             self.shards = [self.root] * settings.clients
         self._indices: dict[int, Tensor] = {}
+        self._shift = None
+        if settings.feature_shift and own is None:
+            like = self.task.prepare(self.task.train.x[:1].to(self.device))
+            seed = derive(settings.seed, "feature-shift")
+            self._shift = FeatureShift(settings.feature_shift, settings.clients, like, seed)
 
         network = self._build_network()
         self.initial_model = {
@@ -95,7 +100,8 @@ class Federation:
         seed = derive(self.settings.seed, "batches", round, client)
         if client not in self._indices:  # kept, since each copy to a GPU waits for it
             self._indices[client] = torch.from_numpy(self.shards[client]).to(self.device)
-        return self._job(self._indices[client], round, seed)
+        job = self._job(self._indices[client], round, seed)
+        return replace(job, x=self._shift.at(client, job.x)) if self._shift else job
 
     def root_update(self, updates: Updates) -> Tensor:
         """The server's own update: as many steps on its root rows as a typical client takes."""
@@ -112,18 +118,22 @@ class Federation:
         return defense_of(self.settings, self.root_update)
 
     def evaluate(self, model: Model) -> dict[str, float | None]:
-        """Accuracy on the test set and, under a backdoor, how often its trigger works."""
-        scores: dict[str, float | None] = {"accuracy": None, "backdoor_success": None}
-        for name, test in zip(scores, self._tests, strict=True):
-            if test is not None:
-                scores[name] = self.trainer.accuracy(model, *test)
+        """Each of `SCORES` on the test set, or None where it does not apply."""
+        (x, y), triggered = self._tests
+        score = score_values if self.task.regression else score_classes
+        scores = dict.fromkeys(SCORES) | score(self.trainer.predict(model, x), y)
+        if triggered is not None:
+            scores["backdoor_success"] = self.trainer.accuracy(model, *triggered)
         return scores
 
     @cached_property
-    def _tests(self) -> list[tuple[Tensor, Tensor] | None]:
-        x = self.task.prepare(self.task.test.x.to(self.device))
-        y = self.task.test.y.to(self.device)
-        return [(x, y), self.adversary.trigger(x, y)]
+    def _tests(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor] | None]:
+        rows = tested_rows(self.task, self.settings)
+        x = self.task.prepare(self.task.test.x[rows].to(self.device))
+        y = self.task.test.y[rows].to(self.device)
+        if self._shift:
+            x = self._shift.at_each_in_turn(x)
+        return (x, y), self.adversary.trigger(x, y)
 
     @cached_property
     def _examples(self) -> tuple[Tensor, Tensor]:
@@ -153,7 +163,17 @@ class Federation:
             isinstance(scores, Tensor) and scores.ndim == 2 and scores.size(1) >= self.task.classes,
             f"{name} must give one tensor, with a score for each of {self.task.classes} classes",
         )
+        require(
+            not self.task.regression or scores.size(1) == 1,
+            f"{name} must have one output for regression, not {scores.size(1)}",
+        )
         return network
+
+
+def load_task(name: str, data_dir: Path | None) -> Task:
+    task = TASKS.build(name, data_dir=data_dir)
+    require(isinstance(task, Task), f"{name} must return a fedthorn.tasks.Task")
+    return task
 
 
 def defense_of(settings: RunSettings, server_update: Callable[[Updates], Tensor]) -> Defense:
@@ -203,6 +223,8 @@ def _choose_recipe(settings: RunSettings, task: Task) -> Recipe:
         recipe = replace(recipe, **bare, learning_rate=ADAM_RATE)
     if settings.topology == "ring":  # what a peer sees spans two laps, so they share one rate
         recipe = replace(recipe, lr_decay=1.0)
+    if task.regression:
+        recipe = replace(recipe, loss="mse")
     return recipe.with_settings(settings)
 
 
@@ -212,19 +234,3 @@ def _resolved(settings: RunSettings, task: Task, recipe: Recipe) -> RunSettings:
     filled = {k: v for k, v in asdict(recipe).items() if k in RunSettings.model_fields}
     sizes = {"per_round": settings.round_size, "malicious": len(settings.attackers)}
     return settings.model_copy(update={"model": model, **filled, **sizes})
-
-
-def _share_out(task: Task, settings: RunSettings) -> tuple[partition.Rows, list[partition.Rows]]:
-    """The server's root rows, and each client's rows."""
-    rng = stream(settings.seed, "partition")
-    held_out = max(1, min(ROOT_ROWS, int(LARGEST_ROOT_SHARE * len(task.train))))
-    root, rows = np.split(rng.permutation(len(task.train)), [held_out])
-    clients = settings.clients
-    require(clients <= len(rows), f"{len(rows)} training rows are too few for {clients} clients")
-    if settings.partition == "iid":
-        return root, partition.iid(rows, clients, rng)
-    if settings.partition == "dirichlet":
-        return root, partition.dirichlet(rows, task.train.y.numpy(), clients, settings.alpha, rng)
-    if task.train.owners is None:
-        raise FedthornError(f"{settings.task} has no owners to partition by: use dirichlet or iid")
-    return root, partition.natural(rows, task.train.owners.numpy(), clients, rng)

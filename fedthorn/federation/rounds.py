@@ -12,7 +12,7 @@ from fedthorn.catalog import ORACLE, Spec
 from fedthorn.core.layout import Model
 from fedthorn.errors import DivergedError, FedthornError
 from fedthorn.federation.federation import Federation
-from fedthorn.federation.scoring import SETTLED_ROUNDS, score_round, summarise
+from fedthorn.federation.scoring import SCORES, SETTLED_ROUNDS, score_round, summarise
 from fedthorn.runs import checkpoint
 from fedthorn.runs.folder import OutputFolder, Row
 from fedthorn.runs.progress import MODEL_FILE, Progress
@@ -87,8 +87,8 @@ class Run:
                 with suppress(OSError):  # on a full disk, the first error is the one to report
                     self._summarise("failed", cause=str(error) or type(error).__name__)
                 raise
-            final = self.federation.evaluate(self.model)["accuracy"]
-            self._finish("collapsed", cause=str(error), accuracy=final, settled_accuracy=final)
+            final = self.federation.evaluate(self.model)
+            self._finish("collapsed", cause=str(error), **final, settled_accuracy=final["accuracy"])
         else:
             self._finish("completed")
 
@@ -133,7 +133,7 @@ class Run:
         settling = round > self.settings.rounds - SETTLED_ROUNDS
         if settling or round % self.settings.evaluate_every == 0:
             return self.federation.evaluate(self.model)
-        return {"accuracy": None, "backdoor_success": None}
+        return dict.fromkeys(SCORES)
 
     def _save_if_due(self) -> None:
         started = time.monotonic()

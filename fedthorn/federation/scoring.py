@@ -1,13 +1,38 @@
-"""Scores a defence's decisions against the truth, which the defence itself never sees."""
+"""Scores the model, and a defence's decisions against the truth, which it never sees itself."""
 
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from fedthorn.runs.folder import OutputFolder, Row
 
 SETTLED_ROUNDS = 10
 """Accuracy jumps from round to round, so comparisons use its mean over this many last rounds."""
+SETTLED_SCORES = ("backdoor_success", "balanced_accuracy", "worst_recall", "relative_error")
+"""A summary gives these as such means."""
+SCORES = ("accuracy", *SETTLED_SCORES)
+"""What a test of the model may measure."""
+
+
+def score_classes(predicted: Tensor, y: Tensor) -> dict[str, float]:
+    """Accuracy, and the mean and the least of the recalls of the classes that occur in `y`."""
+    rows = y.bincount()
+    right = y[predicted == y].bincount(minlength=len(rows))
+    recalls = right[rows > 0].double() / rows[rows > 0]
+    return {
+        "accuracy": int(right.sum()) / len(y),
+        "balanced_accuracy": recalls.mean().item(),
+        "worst_recall": recalls.min().item(),
+    }
+
+
+def score_values(predicted: Tensor, y: Tensor) -> dict[str, float]:
+    """The relative error ‖ŷ − y‖ / ‖ȳ − y‖: 0 is exact, and 1 is no better than the mean."""
+    errors = predicted.nan_to_num(torch.finfo(predicted.dtype).max).double() - y
+    return {"relative_error": (errors.norm() / (y.double() - y.double().mean()).norm()).item()}
 
 
 def score_round(clients: Sequence[Row]) -> dict[str, Any]:
@@ -34,7 +59,7 @@ def summarise(folder: OutputFolder) -> dict[str, Any]:
     rounds = folder.rows("rounds")
 
     def column(name: str) -> list[float]:
-        return [float(row[name]) for row in rounds if row[name]]
+        return [float(row[name]) for row in rounds if row.get(name)]
 
     def mean(name: str, last: int = 0) -> float | None:
         return fmean(column(name)[-last:]) if column(name) else None
@@ -43,7 +68,7 @@ def summarise(folder: OutputFolder) -> dict[str, Any]:
         "rounds": len(rounds),
         "accuracy": mean("accuracy", last=1),
         "settled_accuracy": mean("accuracy", last=SETTLED_ROUNDS),
-        "backdoor_success": mean("backdoor_success", last=SETTLED_ROUNDS),
+        **{name: mean(name, last=SETTLED_ROUNDS) for name in SETTLED_SCORES},
         "fpr": _ratio(sum(column("honest_flagged")), sum(column("honest_judged"))),
         "tpr": _ratio(sum(column("attackers_flagged")), sum(column("attackers_judged"))),
         "attacker_weight": mean("attacker_weight"),

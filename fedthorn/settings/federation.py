@@ -35,6 +35,8 @@ class RunSettings(Options):
     """Clients sampled each round. Default: 32, or all if there are fewer."""
     malicious: int | None = Field(None, ge=0)
     """How many of all the clients attack. Default: a quarter."""
+    faulty: Literal["any", "largest", "middle", "smallest"] = "any"
+    """Which clients attack, by their number of rows."""
     assumed_malicious: int | None = Field(None, ge=0)
     """Attackers per round that a rule such as Krum expects. Default: a quarter of the round."""
     knowledge: Literal["partial", "full"] = "partial"
@@ -52,6 +54,17 @@ class RunSettings(Options):
     """How the data is shared out among clients."""
     alpha: float = Field(0.5, gt=0)
     """The Dirichlet concentration: the smaller, the more the clients' classes differ."""
+    size_ratio: float | None = Field(None, ge=1)
+    """The largest client's rows over the smallest's, with the sizes between falling geometrically.
+    Default: as the partition leaves them."""
+    feature_shift: float = Field(0, ge=0, le=10)
+    """How far each client's inputs are scaled and offset, as by its own instruments: try 0.3."""
+    rare_share: float | None = Field(None, gt=0, lt=1)
+    """Make class 0 rare: its share of the training rows. Default: the data's own."""
+    train_rows: int | None = Field(None, ge=1)
+    """The most rows to share out among clients. Default: all."""
+    test_rows: int | None = Field(None, ge=10)
+    """The most rows to test on. Default: all."""
     client_rows: int | None = Field(None, ge=1)
     """The most rows that a client keeps of its share. Default: all."""
     local_epochs: training.LocalEpochs | None = None
@@ -109,11 +122,6 @@ class RunSettings(Options):
         if self.topology == "ring":
             return self.clients
         return self.per_round or min(USUAL_PER_ROUND, self.clients)
-
-    @property
-    def plain_sgd(self) -> bool:
-        """Whether clients train by SGD and send their weights."""
-        return self.sends == "weights" and self.local_optimizer != "adam"
 
     @property
     def attackers(self) -> range:

@@ -9,17 +9,20 @@ from torch import Tensor
 from fedthorn.errors import FedthornError, require
 from fedthorn.training.recipe import Recipe
 
+STRATA = 5
+
 
 @dataclass(frozen=True)
 class Examples:
     """Inputs, class numbers from 0 and, where the data has owners, each example's owner.
 
-    NumPy arrays are taken too.
+    NumPy arrays are taken too. With `continuous`, `y` holds real targets for regression.
     """
 
     x: Tensor
     y: Tensor
     owners: Tensor | None = None
+    continuous: bool = False
 
     def __post_init__(self) -> None:
         x, y = _numbers(self.x, "inputs"), _numbers(self.y, "labels")
@@ -27,12 +30,18 @@ class Examples:
         require(len(y), "there are no labelled examples")
         require(x.ndim > 1, f"inputs need an axis for features, not the shape {tuple(x.shape)}")
         require(len(x) == len(y), f"{len(x)} inputs but {len(y)} labels")
-        require((y == y.long()).all() and y.min() >= 0, "labels must be whole numbers from 0")
+        if self.continuous:
+            require(y.isfinite().all(), "some targets are missing or infinite: drop their rows")
+        else:
+            require(
+                (y == y.long()).all() and y.min() >= 0,
+                "labels must be whole numbers from 0; for regression, pass continuous=True",
+            )
         # The extremes show any NaN or infinity, without a mask the size of the data.
         finite = not x.is_floating_point() or torch.stack(x.aminmax()).isfinite().all()
         require(finite, "some inputs are missing or infinite: fill them in or drop their rows")
         object.__setattr__(self, "x", x)
-        object.__setattr__(self, "y", y.long())
+        object.__setattr__(self, "y", y.float() if self.continuous else y.long())
         if self.owners is not None:
             object.__setattr__(self, "owners", _numbers(self.owners, "owners"))
             require(self.owners.shape == y.shape, "owners must be one per example")
@@ -43,7 +52,7 @@ class Examples:
 
 @dataclass(frozen=True)
 class Task:
-    """A classification dataset."""
+    """A dataset for classification or, with continuous targets and 1 class, for regression."""
 
     train: Examples
     test: Examples
@@ -54,8 +63,16 @@ class Task:
     """Turns stored inputs, such as bytes, into what the model takes."""
 
     def __post_init__(self) -> None:
-        largest = int(max(self.train.y.max(), self.test.y.max()))
-        require(largest < self.classes, f"{self.classes} classes cannot have the label {largest}")
+        require(
+            self.train.continuous == self.test.continuous,
+            "training and test examples must both be continuous, or neither",
+        )
+        if self.regression:
+            require(self.classes == 1, "regression has one output: set classes to 1")
+            require(self.test.y.min() < self.test.y.max(), "the test targets are all the same")
+        else:
+            last = int(max(self.train.y.max(), self.test.y.max()))
+            require(last < self.classes, f"{self.classes} classes cannot have the label {last}")
         tested = tuple(self.test.x.shape[1:])
         require(tested == self.shape, f"inputs have shape {self.shape}, but test inputs {tested}")
         require(self.recipes, "a task needs at least one recipe, which names its default model")
@@ -64,6 +81,16 @@ class Task:
     def shape(self) -> tuple[int, ...]:
         """The shape of one input."""
         return tuple(self.train.x.shape[1:])
+
+    @property
+    def regression(self) -> bool:
+        return self.train.continuous
+
+    @property
+    def strata(self) -> Tensor:
+        """What label skew goes by: each training row's class, or the quintile of its target."""
+        y = self.train.y
+        return y.argsort(stable=True).argsort() * STRATA // len(y) if self.regression else y
 
 
 def _numbers(values: object, kind: str) -> Tensor:

@@ -1,0 +1,1 @@
+"""Faults that need no ill will: a broken data pipeline, or a site that is stuck."""
