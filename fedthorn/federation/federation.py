@@ -18,7 +18,7 @@ from fedthorn.core.layout import Model
 from fedthorn.core.seeds import derive, stream, torch_seeded
 from fedthorn.errors import FedthornError, require
 from fedthorn.federation.scoring import SCORES, score_classes, score_values
-from fedthorn.federation.sharing import share_out, tested_rows
+from fedthorn.federation.sharing import share_out, with_test_rows
 from fedthorn.settings.federation import RunSettings
 from fedthorn.tasks import Recipe, Task
 from fedthorn.tasks.feature_shift import FeatureShift
@@ -40,7 +40,8 @@ class Federation:
     ) -> None:
         self.device = pick_device(settings.device)
         self.adversary = build_adversary(settings)
-        self.task = own or loaded or load_task(settings.task, settings.data_dir)
+        task = own or loaded or load_task(settings.task, settings.data_dir)
+        self.task = with_test_rows(task, settings.test_rows)
         self.recipe = _choose_recipe(settings, self.task)
         self.settings = _resolved(settings, self.task, self.recipe)
         if own is None:
@@ -128,9 +129,8 @@ class Federation:
 
     @cached_property
     def _tests(self) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor] | None]:
-        rows = tested_rows(self.task, self.settings)
-        x = self.task.prepare(self.task.test.x[rows].to(self.device))
-        y = self.task.test.y[rows].to(self.device)
+        x = self.task.prepare(self.task.test.x.to(self.device))
+        y = self.task.test.y.to(self.device)
         if self._shift:
             x = self._shift.at_each_in_turn(x)
         return (x, y), self.adversary.trigger(x, y)

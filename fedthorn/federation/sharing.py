@@ -1,5 +1,7 @@
 """Which rows the server and each client get."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from fedthorn.core.seeds import stream
@@ -28,11 +30,12 @@ def share_out(task: Task, settings: RunSettings) -> tuple[Rows, list[Rows]]:
     return root, _faulty_first(shards, settings.faulty)
 
 
-def tested_rows(task: Task, settings: RunSettings) -> Rows | slice:
-    """The test rows, which are the same for every seed."""
-    if settings.test_rows is None:
-        return slice(None)
-    return stream(0, "test").permutation(len(task.test))[: settings.test_rows]
+def with_test_rows(task: Task, most: int | None) -> Task:
+    """The task with at most this many test rows, which are the same for every seed."""
+    if most is None:
+        return task
+    rows, test = stream(0, "test").permutation(len(task.test))[:most], task.test
+    return replace(task, test=replace(test, x=test.x[rows], y=test.y[rows], owners=None))
 
 
 def _partition(
