@@ -12,6 +12,7 @@ from fedthorn.catalog import ORACLE, Spec
 from fedthorn.core.layout import Model
 from fedthorn.errors import DivergedError, FedthornError
 from fedthorn.federation.federation import Federation
+from fedthorn.federation.limits import explaining_memory, require_feasible
 from fedthorn.federation.scoring import SCORES, SETTLED_ROUNDS, score_round, summarise
 from fedthorn.runs import checkpoint
 from fedthorn.runs.folder import OutputFolder, Row
@@ -21,6 +22,7 @@ from fedthorn.runs.resuming import open_folder
 OnRound = Callable[[Row], None]
 
 LOCK_NAME = ".lock"
+LESS_MEMORY = "lower per-round or batch-size, or choose a smaller model"
 
 
 class Engine(Protocol):
@@ -53,6 +55,7 @@ class Run:
         self.settings = federation.settings
         self.engine = engine
         self.sample = sample or federation.sample
+        require_feasible(federation)
         self.folder = open_folder(self.settings)
         self._lock = _locked(self.folder)
         self.model: Model = federation.initial_model
@@ -76,9 +79,10 @@ class Run:
     def _play_rounds(self, on_round: OnRound | None) -> None:
         try:
             while self.round < self.settings.rounds:
-                row = self._play_round(self.round + 1)
-                self.round += 1
-                self._save_if_due()
+                with explaining_memory(f"round {self.round + 1}", LESS_MEMORY):
+                    row = self._play_round(self.round + 1)
+                    self.round += 1
+                    self._save_if_due()
                 if on_round:
                     on_round(row)
         except BaseException as error:

@@ -14,11 +14,13 @@ import joblib
 import torch
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
-from flwr.simulation import run_simulation
+from flwr.simulation.run_simulation import _run_simulation
+from flwr.supercore.telemetry import EventType
 
 from fedthorn.client_app.app import app as client_app
 from fedthorn.errors import FedthornError
 from fedthorn.federation.federation import Federation
+from fedthorn.federation.limits import require_feasible
 from fedthorn.federation.rounds import Run
 from fedthorn.server_app.simulated import SimulatedEngine
 from fedthorn.settings.federation import RunSettings
@@ -31,6 +33,7 @@ MOST_NODES = 32
 def simulate(settings: RunSettings, tell: Callable[..., None]) -> None:
     # Built first, so that bad settings are refused before Ray starts.
     federation = Federation(settings)
+    require_feasible(federation)
     engine = SimulatedEngine(federation)
     server_app = ServerApp()
 
@@ -43,7 +46,10 @@ def simulate(settings: RunSettings, tell: Callable[..., None]) -> None:
         tell(finished=True)
 
     nodes = min(settings.round_size, MOST_NODES)
-    run_simulation(server_app, client_app, nodes, backend_config=_pool(federation))
+    # What `flwr run` calls, in place of the deprecated `run_simulation`. The command itself would
+    # need a SuperLink and a bundle, which cannot hold the user's own modules.
+    ending = EventType.FLWR_SIMULATION_RUN_LEAVE
+    _run_simulation(nodes, ending, client_app, server_app, backend_config=_pool(federation))
 
 
 def _pool(federation: Federation) -> dict[str, Any]:

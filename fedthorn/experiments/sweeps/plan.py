@@ -17,6 +17,7 @@ from fedthorn.errors import FedthornError, require
 from fedthorn.experiments.sweeps.layers import build_indices
 from fedthorn.experiments.sweeps.worker import PlannedRun
 from fedthorn.federation.federation import Federation, build_adversary, defense_of, pick_device
+from fedthorn.federation.limits import require_feasible, require_finite_rounds
 from fedthorn.runs.sweep_folder import Cell
 from fedthorn.settings.federation import NO_ATTACK, NO_DEFENSE, RunSettings
 from fedthorn.settings.placement import Placement
@@ -28,6 +29,7 @@ NAMES = ("defense", "attack", "task", "model", "server-optimizer")
 """The settings that can name a user's own code."""
 
 DATA = ("task", "model", "data_dir", "partition", "clients", "alpha", "sends", "local_optimizer")
+SIZES = ("round_size", "local_epochs", "batch_size")
 DEFENSE = ("defense", "published", "assumed_malicious", "round_size", "server_optimizer", "engine")
 ATTACK = ("attack", "attackers", "knowledge")
 
@@ -85,13 +87,16 @@ def _check(runs: Sequence[RunSettings], layers: Sequence[str], placement: Placem
             pick_device(device)
     # A cluster's nodes have their own files. Here, this also fetches the data once for all workers.
     if not placement.address:
-        _each(_check_federation, runs, DATA, "task")
+        _each(_check_federation, runs, (*DATA, *SIZES), "task")
         aimed = [settings for settings in runs if "layer" in settings.attack]
         _each(_check_federation, aimed, ("task", "model", "attack"), "attack")
 
 
 def _check_federation(settings: RunSettings) -> None:
     federation = Federation(settings.model_copy(update={"device": "cpu"}))
+    # A GPU's memory is checked by the worker that is given it.
+    on_cpu = pick_device(settings.device).type == "cpu"
+    (require_feasible if on_cpu else require_finite_rounds)(federation)
     for coalition in federation.adversary.coalitions:
         coalition.modifiers.poisoned_layers(Layout.of(federation.initial_model))
 
