@@ -15,6 +15,7 @@ DRAWERS = {
     "run": "fedthorn.report.federated_run:page",
     "strategy": "fedthorn.report.strategy:page",
     "study": "fedthorn.report.study:page",
+    "suite": "fedthorn.report.suite:page",
     "sweep": "fedthorn.report.sweeps.page:page",
 }
 """For each kind of folder, the function that takes it to the text of its page."""
