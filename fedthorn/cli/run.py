@@ -14,6 +14,18 @@ from fedthorn.runs.resuming import choose_settings
 from fedthorn.settings.federation import RunSettings
 from fedthorn.settings.options import public_name, read_settings
 
+SCORES = {
+    "Accuracy": "accuracy",
+    "Balanced accuracy": "balanced_accuracy",
+    "Worst class's recall": "worst_recall",
+    "Relative error": "relative_error",
+    "Backdoor success": "backdoor_success",
+    "Attackers flagged (TPR)": "tpr",
+    "Honest flagged (FPR)": "fpr",
+}
+SETTLED = ("balanced_accuracy", "worst_recall", "relative_error")
+"""Means over the last ten rounds, which stand beside the last round's accuracy."""
+
 
 @flags_of(RunSettings)
 def run(
@@ -42,18 +54,10 @@ def result(folder: OutputFolder) -> dict[str, object]:
         "Defence": settings["defense"],
         "Attack": attack if settings["malicious"] else "none",
     }
-    if summary.get("relative_error") is not None:
-        lines["Relative error"] = f"{summary['relative_error']:.3g}"
-    optional = {
-        "Accuracy": "accuracy",
-        "Balanced accuracy": "balanced_accuracy",
-        "Worst class's recall": "worst_recall",
-        "Backdoor success": "backdoor_success",
-        "Attackers flagged (TPR)": "tpr",
-        "Honest flagged (FPR)": "fpr",
-    }
-    shares = {label: summary.get(key) for label, key in optional.items()}
-    lines |= {label: percent(share) for label, share in shares.items() if share is not None}
+    for label, key in SCORES.items():
+        if (score := summary.get(key)) is not None:
+            text = f"{score:.3g}" if key == "relative_error" else percent(score)
+            lines[label] = f"{text} in the last rounds" if key in SETTLED else text
     if summary.get("dropped"):
         lines["Replies dropped"] = summary["dropped"]
     if summary["status"] == "collapsed":

@@ -1,7 +1,7 @@
 """What a run will need, worked out before it is allocated, so that too much is refused at once.
 
-The estimates err on the low side, and so turn away no run that would fit. Rules that keep more
-than a round's updates check that themselves.
+The estimates err on the low side, so as not to turn away a run that would fit. Rules that keep
+more than a round's updates check that themselves.
 """
 
 import math
@@ -23,8 +23,10 @@ if TYPE_CHECKING:
 SMALLER_MODEL = "choose a smaller model"
 SETUP_COPIES = 4
 """The network, the global model and the optimiser's moments, all there before the first round."""
-ROUND_COPIES = 6
-"""A client's weights, gradient and moments in training, the aggregate, and the next model."""
+ROUND_COPIES = 3
+"""A gradient, the aggregate and the next model."""
+STACKED_COPIES = 3
+"""A stacked client's own weights and moments."""
 BYTES_PER_SCHEDULED_ROW = 40
 """A round's batches are drawn ahead, as row numbers and labels."""
 MOST_STEPS = 10_000_000
@@ -95,12 +97,13 @@ def _needs(federation: "Federation") -> list[Need]:
     typical, batch = sum(sizes) // len(sizes), min(recipe.batch_size, max(sizes))
     model = sum(array.nbytes for array in federation.initial_model.values())
     example = federation.task.prepare(federation.task.train.x[:2].to(federation.device))
-    together = 1
-    if stackable(trainer.network):
+    copies, together = ROUND_COPIES, 1
+    if stackable(trainer.network) and settings.precision == "float32":
+        copies += STACKED_COPIES
         together = max(1, min(clients, MOST_CLIENTS, MOST_WEIGHTS_ON_CPU // trainer.layout.size))
     scheduled = together * recipe.local_epochs * batch * max(1, typical // batch)
     return [
-        Need(ROUND_COPIES * model, SMALLER_MODEL),
+        Need(copies * model, SMALLER_MODEL),
         Need(
             clients * (model + typical * example[0].nbytes), f"lower per-round or {SMALLER_MODEL}"
         ),

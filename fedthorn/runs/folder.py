@@ -11,6 +11,7 @@ from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from importlib import metadata
+from numbers import Real
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -21,6 +22,7 @@ from fedthorn import __version__
 from fedthorn.core.files import PARTIAL_FILES, write_json, write_text
 from fedthorn.errors import FedthornError, require
 from fedthorn.runs import checksums
+from fedthorn.runs.migrations import migrate
 
 FORMAT = 1
 FINISHED = ("completed", "collapsed")
@@ -62,7 +64,7 @@ class OutputFolder:
 
     @property
     def settings(self) -> dict[str, Any]:
-        return self._origin()["settings"]
+        return migrate(self._origin()["settings"])
 
     @property
     def checksum(self) -> str:
@@ -145,11 +147,11 @@ class OutputFolder:
         content = path.read_bytes() if path.exists() else b""
         whole, newline, last = content.rpartition(b"\n")
         # Some editors save a file without its last newline.
-        doubtful = bool(last) and self.summary["status"] != "running"
+        keeps_last = bool(last) and self.summary["status"] != "running"
         try:
-            text = (whole + newline).decode() + (last.decode(errors="ignore") if doubtful else "")
+            text = (whole + newline).decode() + (last.decode(errors="ignore") if keeps_last else "")
             lines = csv.reader(io.StringIO(text.removeprefix("\ufeff"), newline=""))
-            header, *rows = [line for line in lines if any(line)] or [[]]
+            header, *rows = [line for line in lines if "".join(line).strip()] or [[]]
         except (UnicodeError, csv.Error) as error:
             raise FedthornError(f"{path} is not CSV in UTF-8 ({error}): save it so") from error
         if rows and len(rows[-1]) < len(header) and not self.finished:
@@ -186,7 +188,7 @@ class OutputFolder:
             content = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise FedthornError(f"cannot read {path} ({error}): restore the file") from error
-        for part, kind in {"format": int, **parts}.items():
+        for part, kind in {"format": Real, **parts}.items():
             require(
                 isinstance(content, dict) and isinstance(content.get(part), kind),
                 f"{path} has no valid {part!r}: it was edited, or fedthorn did not write it",

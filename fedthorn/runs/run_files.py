@@ -1,5 +1,6 @@
 """A run's tables and summary, checked: a spreadsheet or an editor may have saved them since."""
 
+import math
 from collections.abc import Callable
 from decimal import Decimal
 from typing import Any
@@ -25,7 +26,8 @@ def _whole(cell: str) -> str:
 
 
 def _real(cell: str) -> str:
-    float(cell)
+    if not math.isfinite(float(cell)):
+        raise ValueError(cell)
     return cell
 
 
@@ -50,6 +52,8 @@ COLUMNS: dict[str, dict[str, Callable[[str], str]]] = {
 def table(folder: OutputFolder, name: str) -> list[dict[str, str]]:
     """The rows of `rounds` or `clients`, in order of round, with numbers as a run spells them."""
     path, rows = folder.table(name), folder.rows(name)
+    header = [column.strip().lower() for column in rows[0]] if rows else []
+    rows = [dict(zip(header, row.values(), strict=True)) for row in rows]
     for column, spell in COLUMNS[name].items() if rows else ():
         require(
             column in rows[0],
@@ -74,8 +78,9 @@ def summary(folder: OutputFolder) -> dict[str, Any]:
         f"{path} has the status {content['status']!r}, which no run has: restore the file",
     )
     for name in SUMMARY_NUMBERS:
+        value = content.get(name)
         require(
-            type(content.get(name)) in (int, float, type(None)),
-            f"{path} has {content.get(name)!r} for {name}: write a number, or restore the file",
+            value is None or (type(value) in (int, float) and math.isfinite(value)),
+            f"{path} has {value!r} for {name}: write a number, or restore the file",
         )
     return content

@@ -99,8 +99,9 @@ class SweepFolder(OutputFolder):
         write_text(self.table(table), csv_text([rows[0], *(row.values() for row in rows)]))
 
     def _require_among(self, cells: Sequence[Cell]) -> None:
-        keys = {cell.key for cell in cells}
-        lost = next((cell.values for cell in self.cells if cell.key not in keys), {})
+        # By their values too, since a key changes with a release's defaults.
+        known = {name for cell in cells for name in (cell.key, repr(cell.values))}
+        lost = next((c.values for c in self.cells if not {c.key, repr(c.values)} & known), {})
         example = ", ".join(f"{name} = {value}" for name, value in lost.items())
         require(
             not lost,

@@ -140,6 +140,8 @@ def test_files_that_were_only_saved_again_give_the_same(cut, whole):
     [
         ("rounds.csv", ",", ";", "has no column round.*commas"),
         ("rounds.csv", "round,", "My results\nround,", "under a header of 1"),
+        ("rounds.csv", "\n1,", "\nNaN,", "has 'NaN' for round"),
+        ("summary.json", '"dropped": 0', '"dropped": NaN', "has nan for dropped"),
         ("summary.json", '"status"', '"state"', "no valid 'status'"),
         ("summary.json", '"completed"', '"done"', "status 'done'"),
         ("summary.json", '"rounds": 4', '"rounds": "4"', "has '4' for rounds"),

@@ -29,7 +29,7 @@ def stored(request, tmp_path):
 
 def test_the_current_formats_have_samples():
     for number in (FORMAT, checkpoint.FORMAT, recording.FORMAT):
-        assert (FIXTURES / f"format-{number}").is_dir(), "run `python -m tests.fixtures.write`"
+        assert any(FIXTURES.glob(f"format-{number}*")), "run `python -m tests.fixtures.write`"
 
 
 @pytest.mark.parametrize(("name", "rounds"), [("run", 4), ("interrupted", 2)])
@@ -55,10 +55,13 @@ def test_a_checkpoint_resumes_to_the_stored_whole_run(stored):
     torch.testing.assert_close(*weights, rtol=0, atol=1e-4)
 
 
-def test_the_default_defences_memory_resumes(stored):
+@pytest.mark.parametrize("source", sorted(FIXTURES.glob("*/thorn")), ids=lambda p: p.parent.name)
+def test_the_default_defences_memory_resumes(source, tmp_path):
     """Its verdicts are not compared, since a later release may well improve them."""
     played = []
-    resumed = run(out=stored / "thorn", resume=True, on_round=played.append)
+    resumed = run(
+        out=shutil.copytree(source, tmp_path / "thorn"), resume=True, on_round=played.append
+    )
     assert [row["round"] for row in played] == [3, 4]
     assert resumed.summary["status"] == "completed"
 
@@ -89,6 +92,17 @@ def test_an_interrupted_sweep_is_redrawn_with_the_figures_it_had(old_sweep):
     assert "1 run of 4 still to play" in redraw(old_sweep).read_text("utf-8")
     assert {file: file.read_text("utf-8") for file in tables} == tables
     assert old_sweep.summary["rankings"] == rankings
+
+
+def test_a_sweep_with_checksums_is_redrawn_and_an_edited_plan_is_refused(tmp_path):
+    folder = OutputFolder(shutil.copytree(FIXTURES / "format-1-0.2.0" / "sweep", tmp_path / "new"))
+    rankings = folder.summary["rankings"]
+    assert "1. median" in redraw(folder).read_text("utf-8")
+    assert folder.summary["rankings"] == rankings
+    plan = folder.path / "plan.json"
+    plan.write_text(plan.read_text().replace('"defense": "median"', '"defense": "krum"'))
+    with pytest.raises(FedthornError, match=r"plan\.json does not match its checksum"):
+        redraw(folder)
 
 
 def test_a_sweep_mixes_releases_only_when_told_to_and_then_says_so(old_sweep):
