@@ -11,6 +11,7 @@ __all__ = ["draw"]
 
 DRAWERS = {
     "audit": "fedthorn.report.audit:page",
+    "check": "fedthorn.report.check:page",
     "reconstruct": "fedthorn.report.reconstruct:page",
     "run": "fedthorn.report.federated_run:page",
     "strategy": "fedthorn.report.strategy:page",
