@@ -7,11 +7,11 @@ RUN apt-get update \
 
 # PyTorch's small CPU build. Leave this empty for PyPI's, which runs on NVIDIA GPUs.
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch>=2.11"
+RUN pip install --no-cache-dir ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} "torch>=2.11" torchvision
 
 COPY pyproject.toml README.md LICENSE /source/
 COPY fedthorn /source/fedthorn
-RUN pip install --no-cache-dir /source
+RUN pip install --no-cache-dir /source "flwr==1.42.*"
 
 # Compose runs each service as the owner of its bundle, so `state` must suit any user.
 RUN useradd --uid 1000 --no-create-home fedthorn \

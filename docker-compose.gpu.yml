@@ -3,6 +3,8 @@
 
 x-gpu: &gpu
   image: fedthorn:gpu
+  # So a service that cannot use its GPU stops, and says why.
+  environment: {FEDTHORN_DEVICE: cuda}
   deploy:
     resources:
       reservations:

@@ -10,7 +10,7 @@
 x-service: &service
   image: fedthorn
   pull_policy: never
-  # The owner of the bundles, whose files no one else can read.
+  # The owner of the bundles, whose files no one else can read. Under rootless Docker that is 0.
   user: "${FEDTHORN_UID:-1000}"
   init: true
   cap_drop: [ALL]
@@ -62,6 +62,7 @@ services:
     volumes:
       - ./deployment/site-0/node:/service/bundle:ro
       - ./deployment/site-0/data:/service/data:ro
+      - ./deployment/site-0/privacy:/service/privacy
       - site-0-state:/service/state
     depends_on:
       proxy: {condition: service_healthy}
@@ -76,6 +77,7 @@ services:
     volumes:
       - ./deployment/site-1/node:/service/bundle:ro
       - ./deployment/site-1/data:/service/data:ro
+      - ./deployment/site-1/privacy:/service/privacy
       - site-1-state:/service/state
     depends_on:
       proxy: {condition: service_healthy}
@@ -90,6 +92,7 @@ services:
     volumes:
       - ./deployment/site-2/node:/service/bundle:ro
       - ./deployment/site-2/data:/service/data:ro
+      - ./deployment/site-2/privacy:/service/privacy
       - site-2-state:/service/state
     depends_on:
       proxy: {condition: service_healthy}

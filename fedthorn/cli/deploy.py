@@ -12,6 +12,7 @@ from fedthorn.cli.flags import flags_of
 from fedthorn.cli.output import percent, show
 from fedthorn.cli.run import result
 from fedthorn.core.offline import SWITCHES
+from fedthorn.core.requirements import require_ray, require_tested_flower
 from fedthorn.deployment import layout
 from fedthorn.deployment.layout import LOOPBACK, USUAL_PORT, Address
 from fedthorn.errors import require
@@ -73,6 +74,7 @@ def up(
     """Run a folder's compose file as local processes, without Docker."""
     from fedthorn.deployment import local
 
+    require_tested_flower("fedthorn deploy")
     require(profile in ("", "malicious"), f"there is no profile {profile!r}, only malicious")
     for ending in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(ending, _interrupt_once)
@@ -106,6 +108,7 @@ def run(
     Here --clients and --malicious follow from the nodes, and by default a round needs most of
     its nodes within 600 seconds.
     """
+    require_tested_flower("fedthorn deploy")
     from fedthorn.deployment.runs import own_files
 
     given = {**(read_toml(file) if file else {}), **flags}
@@ -138,6 +141,7 @@ def serve_superlink(listen: Listen) -> None:
     """The SuperLink, which admits the nodes whose public keys are in its bundle."""
     from fedthorn.deployment import services
 
+    require_tested_flower("fedthorn deploy")
     raise typer.Exit(services.superlink(Address.parse(listen)))
 
 
@@ -167,6 +171,7 @@ def serve_adversary(listen: Listen) -> None:
     """The colluders' Ray actor."""
     from fedthorn.deployment import services
 
+    require_ray("the adversary service")
     raise typer.Exit(services.adversary(Address.parse(listen)))
 
 
@@ -174,6 +179,7 @@ app.add_typer(serve, name="serve")
 
 
 def _server(folder: Path) -> "SuperLink":
+    require_tested_flower("fedthorn deploy")
     from fedthorn.deployment.runs import SuperLink
 
     return SuperLink(folder)

@@ -5,11 +5,12 @@ from flwr.clientapp import ClientApp
 
 from fedthorn.aggregation import Updates
 from fedthorn.attacks.collusion.actor import AdversaryActor
-from fedthorn.client_app.privacy import GRADIENT, PrivacyMod
+from fedthorn.client_app.privacy import PrivacyMod
 from fedthorn.client_app.private_training import train_for_site
 from fedthorn.client_app.site import federation_for, order_in, site_mod
 from fedthorn.federation import orders
 from fedthorn.federation.federation import Federation
+from fedthorn.settings.privacy import GRADIENT
 from fedthorn.strategies.replies import records
 
 app = ClientApp(mods=[site_mod, PrivacyMod()])

@@ -53,7 +53,7 @@ def malicious_mod(
 
         round, node = _round(message, context), context.node_id
         adversary = Adversary.named(attack, [node])
-        if not adversary.attacking(node, round):
+        if not adversary.forging(node, round):
             return call_next(message, context)
         # Read before training, since a client may empty the message that it is given.
         sent = list(message.content.array_records.values())

@@ -7,33 +7,37 @@ and Opacus are imported when first needed.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
+from logging import getLogger
 from typing import TYPE_CHECKING, Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Context, Message, MessageType
+from flwr.app import ConfigRecord, Context, Message
 
-from fedthorn.errors import FedthornError, require
+from fedthorn.errors import FedthornError
 from fedthorn.settings.privacy import SitePrivacy
 
 if TYPE_CHECKING:
     from flwr.clientapp.typing import ClientAppCallable
-    from torch import nn
+    from torch import Tensor, nn
     from torch.optim import Optimizer
     from torch.utils.data import Dataset
 
-    from fedthorn.training.privacy.dp_sgd import Steps
+logger = getLogger("flwr.fedthorn")
 
-LEDGER = "fedthorn.dp-sgd"
-"""The record in a node's state that lists the DP-SGD steps it has taken in this run."""
-GRADIENT = "gradient"
-"""A reply's record of this name is the update itself. The client says so, never the server."""
+BEGUN = "fedthorn.privacy"
+"""In a node's state once it has worked on its rows in this run."""
+FIRST_MODEL = "get_parameters"
+"""How a strategy of Flower's older API asks one client for a model to start from."""
+
+_private_arrays: ContextVar[list[Tensor]] = ContextVar("private_arrays")
+"""Where `dp_sgd` shows the mod round it what it has trained."""
 
 
 class PrivacyMod:
-    """Adds noise to, sparsifies or quantises the weight change in each training reply.
+    """Adds noise to, sparsifies or quantises the weight change in each reply.
 
         app = ClientApp(mods=[PrivacyMod(noise=0.01, top_k=0.1, quantize_bits=4)])
 
@@ -46,24 +50,19 @@ class PrivacyMod:
         self.defaults = defaults
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
-        if message.metadata.message_type.partition(".")[0] != MessageType.TRAIN:
-            return call_next(message, context)
         privacy = SitePrivacy.at(context.node_config, self.defaults)
+        untrained = message.metadata.message_type == FIRST_MODEL and BEGUN not in context.state
+        if untrained or not (privacy.distorts or privacy.epsilon):
+            return call_next(message, context)
+        from fedthorn.client_app.privacy_replies import protect_reply
+
+        context.state[BEGUN] = ConfigRecord()
         # Copies, because a client may train into the very record that it received.
         received = {name: dict(record) for name, record in message.content.array_records.items()}
-        ledger = dict(context.state.config_records.get(LEDGER, {}))
-        reply = call_next(message, context)
-        if reply.has_error() or not any(reply.content.array_records.values()):
-            return reply
-        require(
-            not privacy.epsilon or ledger != dict(context.state.config_records.get(LEDGER, {})),
-            "this site requires DP-SGD, so the update was not sent: "
-            "train inside fedthorn.client_app.privacy.dp_sgd",
-        )
-        if privacy.distorts:
-            for name, trained in list(reply.content.array_records.items()):
-                start = None if name == GRADIENT else _start_of(name, trained, received)
-                reply.content[name] = _protect(trained, start, privacy)
+        with _collecting() as private, _errors_kept_at_home():
+            reply = call_next(message, context)
+        if reply.has_content():
+            protect_reply(reply.content, received, privacy, private)
         return reply
 
 
@@ -74,7 +73,7 @@ class PrivateRound:
     optimizer: Optimizer
     batches: Iterator[Any]
     epsilon: float
-    """What this node has spent in this run, this round included."""
+    """What the site has spent, this round included."""
     delta: float
 
 
@@ -88,64 +87,63 @@ def dp_sgd(
     batch_size: int,
     local_steps: int,
     rounds: int,
+    penalty: Callable[[], Tensor] | None = None,
+    collate_fn: Callable[[list[Any]], Any] | None = None,
     **defaults: Any,
 ) -> Iterator[PrivateRound]:
     """One round of DP-SGD on `model`, with noise enough for `rounds` of them within `epsilon`.
 
-    The node keeps its own account, and refuses a round that would exceed the budget. So a server
-    that asks for more rounds or larger batches than it announced gets an error, not more data.
+    The site keeps its own account, and refuses a round that would exceed the budget. So a server
+    that asks for more rounds or runs than it announced gets an error, not more data.
+
+    Args:
+        penalty: gives a term of the weights alone, such as FedProx's. Its gradient is added to
+            each step's without clipping or noise, so it must not depend on the rows.
+        collate_fn: makes a batch of a list of rows, as for a `DataLoader`.
     """
     import torch
 
+    from fedthorn.client_app.privacy_account import account_path, spend
     from fedthorn.core.entropy import secret_generator
-    from fedthorn.training.privacy.dp_sgd import NoisePlan, Steps, private_steps, spent
+    from fedthorn.training.privacy.dp_sgd import NoisePlan, Steps, check_model, private_steps
 
     privacy = SitePrivacy.at(context.node_config, defaults)
     if privacy.epsilon is None:
         raise FedthornError("dp_sgd needs epsilon=..., or privacy-epsilon in the node config")
+    check_model(model.train())  # first, so that a model which cannot train costs no budget
     rows = len(dataset)  # type: ignore[arg-type]
     plan = NoisePlan.of(privacy.epsilon, privacy.delta, rows, batch_size, local_steps * rounds)
     steps = Steps(plan.noise_multiplier, plan.sample_rate, local_steps)
-    history = _with_steps(context, steps)
-    epsilon = spent(history, plan.delta)
-    require(
-        epsilon <= privacy.epsilon,
-        f"this site's privacy budget (epsilon = {privacy.epsilon:g}) is spent: it trains no more",
-    )
-    context.state[LEDGER] = ConfigRecord(
-        {field: [getattr(each, field) for each in history] for field in Steps._fields}
-    )
-    generator = secret_generator(privacy.seed, [torch.tensor(history), *model.parameters()])
-    with private_steps(model, optimizer, dataset, steps, privacy.clip_norm, generator) as tools:
-        yield PrivateRound(*tools, epsilon, plan.delta)
+    account = spend(steps, privacy.epsilon, plan.delta, account_path(privacy, context), context)
+    generator = secret_generator(privacy.seed, [torch.tensor(account.steps), *model.parameters()])
+    with private_steps(
+        model, optimizer, dataset, steps, privacy.clip_norm, generator, penalty, collate_fn
+    ) as tools:
+        yield PrivateRound(*tools, account.epsilon, plan.delta)
+    if (private := _private_arrays.get(None)) is not None:
+        arrays = (*model.parameters(), *model.buffers())
+        private += [array.detach().to("cpu", copy=True) for array in arrays]
 
 
-def _with_steps(context: Context, steps: Steps) -> list[Steps]:
-    """The node's steps so far and these, with like ones added up to keep its state small."""
-    ledger: Any = context.state.config_records.get(LEDGER, dict.fromkeys(steps._fields, ()))
-    taken: Counter[tuple[float, float]] = Counter()
-    for noise, rate, number in [*zip(*(ledger[f] for f in steps._fields), strict=True), steps]:
-        taken[noise, rate] += number
-    return [type(steps)(*kind, number) for kind, number in taken.items()]
+@contextmanager
+def _collecting() -> Iterator[list[Tensor]]:
+    arrays: list[Tensor] = _private_arrays.get([])
+    token = _private_arrays.set(arrays)
+    try:
+        yield arrays
+    finally:
+        _private_arrays.reset(token)
 
 
-def _start_of(
-    record: str, trained: ArrayRecord, received: dict[str, dict[str, Any]]
-) -> ArrayRecord:
-    """The received weights that `trained` came from: those of its own record, if they fit."""
-    shapes = {name: tuple(array.shape) for name, array in trained.items()}
-    for arrays in (received.get(record, {}), *received.values()):
-        if shapes.items() <= {name: tuple(array.shape) for name, array in arrays.items()}.items():
-            return ArrayRecord(arrays)
-    raise FedthornError(
-        "the reply holds arrays that the server did not send, so they have no change to protect "
-        "and were not sent: reply with the trained weights, under the names that they came with"
-    )
-
-
-def _protect(trained: ArrayRecord, start: ArrayRecord | None, privacy: SitePrivacy) -> ArrayRecord:
-    from fedthorn.training.privacy.mitigations import protect
-
-    arrays = trained.to_torch_state_dict()
-    zero = {name: array.new_zeros(()) for name, array in arrays.items()}
-    return ArrayRecord(protect(arrays, start.to_torch_state_dict() if start else zero, privacy))
+@contextmanager
+def _errors_kept_at_home() -> Iterator[None]:
+    """Flower sends the server an error's text, which may quote the site's rows."""
+    try:
+        yield
+    except FedthornError:
+        raise
+    except Exception as error:
+        logger.exception("The ClientApp failed. The server is told only that it did")
+        raise FedthornError(
+            f"{type(error).__name__}, whose text stays in the site's log"
+        ) from error

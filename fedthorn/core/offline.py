@@ -1,12 +1,14 @@
 """The environment in which Flower and Ray contact no outside host."""
 
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fedthorn.core.files import CACHE_VARIABLE, cache_dir
+from fedthorn.errors import require
 
 SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
@@ -27,6 +29,11 @@ def offline_environment() -> Iterator[dict[str, str]]:
     Ray asks cloud metadata addresses where it is running unless the home folder holds a cluster
     file. No variable stops that, so HOME points at a temporary folder with an empty one.
     """
+    require(
+        sys.platform != "win32",
+        "Windows ignores HOME, so fedthorn cannot keep Ray from calling cloud metadata addresses "
+        "there: use WSL, or the local engine with one worker",
+    )
     with tempfile.TemporaryDirectory(prefix="fedthorn-") as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         yield {**os.environ, **SWITCHES, CACHE_VARIABLE: str(cache_dir()), "HOME": home}

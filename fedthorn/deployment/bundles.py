@@ -58,7 +58,7 @@ def add_site(folder: Path) -> Path:
 
 
 def _add_site(folder: Path, topology: Topology, site: str, trust: Mapping[str, bytes]) -> None:
-    _start_machine(folder, topology, site, "data")
+    _start_machine(folder, topology, site, "data", layout.PRIVACY.name)
     config = render(layout.NODE_CONFIG, colluder=None)
     _add_node(folder, site, folder / site / "node", {**trust, layout.NODE_CONFIG: config.encode()})
 

@@ -13,6 +13,10 @@ BUNDLE = Path("bundle")
 """The service's own secrets and config, to read."""
 STATE = Path("state")
 RUNS = Path("runs")
+PRIVACY = Path("privacy")
+"""Holds a site's privacy account. Unlike `state`, it outlasts `docker compose down --volumes`."""
+DEVICE_VARIABLE = "FEDTHORN_DEVICE"
+"""How the GPU compose file asks for one."""
 
 AUTHORITY, CERTIFICATE, CERTIFICATE_KEY = "ca.crt", "tls.crt", "tls.key"
 NODE_KEY, NODE_CONFIG, PUBLIC_KEYS = "node.key", "node.toml", "nodes"

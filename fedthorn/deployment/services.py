@@ -9,19 +9,23 @@ import sys
 import sysconfig
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import tomli_w
 
+from fedthorn.client_app.privacy_account import account_name
 from fedthorn.core.files import write_text
 from fedthorn.core.offline import offline_environment
 from fedthorn.deployment import layout
 from fedthorn.deployment.layout import BUNDLE, STATE, Address
 from fedthorn.deployment.rendering import render
-from fedthorn.errors import require
+from fedthorn.errors import FedthornError, require
 from fedthorn.runs import request
-from fedthorn.settings.options import read_toml
+from fedthorn.settings.options import public_name, read_toml
+from fedthorn.settings.privacy import SitePrivacy
 
 POLL_SECONDS = 0.2
 CONNECT_SECONDS = 5
@@ -33,6 +37,7 @@ SEARCH_PATH = os.pathsep.join(
 def superlink(listen: Address) -> int:
     """Serve with TLS, and admit exactly the nodes whose public keys are in the bundle."""
     layout.LINK_READY.unlink(missing_ok=True)
+    _require_device(os.environ.get(layout.DEVICE_VARIABLE))
     flags = {
         "--host": listen.host,
         "--port": listen.port,
@@ -70,10 +75,8 @@ def proxy(listen: Address, superlink: Address) -> int:
 
 def node(listen: Address, superlink: Address, adversary: Address | None) -> int:
     """Run a SuperNode with the bundle's key and node config."""
-    config = read_toml(_bundled(layout.NODE_CONFIG))
-    for key in config.keys() & {"data", "data-dir"}:
-        config[key] = str(Path(config[key]).absolute())
-        require(Path(config[key]).exists(), f"node.toml names {config[key]}, which is not there")
+    config = node_config()
+    _require_device(config.get("device"))
     if adversary:
         config |= {"adversary": str(adversary), "adversary-token": str(_bundled(layout.TOKEN))}
     write_text(STATE / layout.NODE_CONFIG, tomli_w.dumps(config))
@@ -87,6 +90,21 @@ def node(listen: Address, superlink: Address, adversary: Address | None) -> int:
     }
     with _started(["flower-supernode", *_words(flags)]) as process:
         return process.wait()
+
+
+def node_config() -> dict[str, Any]:
+    """The bundle's node.toml, checked, and with paths that hold in any working or home folder."""
+    written = read_toml(_bundled(layout.NODE_CONFIG))
+    config = {public_name(key): value for key, value in written.items()}
+    for key in config.keys() & {"data", "data-dir"}:
+        config[key] = str(Path(config[key]).absolute())
+        require(Path(config[key]).exists(), f"node.toml names {config[key]}, which is not there")
+    lasting = layout.PRIVACY if layout.PRIVACY.is_dir() else STATE
+    account = SitePrivacy.at(config, {}).account or lasting / account_name()
+    config["privacy-account"] = str(account.absolute())
+    if device := os.environ.get(layout.DEVICE_VARIABLE):
+        config.setdefault("device", device)
+    return config
 
 
 def adversary(listen: Address) -> int:
@@ -122,12 +140,29 @@ def _register_nodes(address: Address) -> None:
 
 def _bundled(name: str) -> Path:
     path = (BUNDLE / name).absolute()
+    if os.access(path, os.R_OK):
+        return path
+    # As this process sees it: rootless Docker shows the host's user as root.
+    owner = BUNDLE.stat().st_uid if BUNDLE.exists() else os.geteuid()
     require(
-        os.access(path, os.R_OK),
-        f"cannot read {path}: make bundles with `fedthorn deploy init`, and run as their owner "
-        "(for Docker, export FEDTHORN_UID=$(id -u))",
+        owner == os.geteuid(),
+        f"cannot read {path}, which belongs to user {owner}: run as that user "
+        f"(for Docker, export FEDTHORN_UID={owner})",
     )
-    return path
+    raise FedthornError(f"cannot read {path}: make bundles with `fedthorn deploy init`")
+
+
+def _require_device(name: str | None) -> None:
+    """Try a GPU that was asked for, in a process that then gives its memory back."""
+    if name not in (None, "", "auto", "cpu"):
+        with ProcessPoolExecutor(1) as pool:
+            pool.submit(_try_device, str(name)).result()
+
+
+def _try_device(name: str) -> None:
+    from fedthorn.federation.federation import pick_device
+
+    pick_device(name)
 
 
 def _words(flags: Mapping[str, object]) -> list[str]:

@@ -1,6 +1,7 @@
 """What a client does to protect its update. The audit and the mods share these names."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field
@@ -10,8 +11,10 @@ from fedthorn.settings import training
 from fedthorn.settings.options import Options
 
 NODE_PREFIX = "privacy-"
-SITE_ONLY = ("seed", "delta")
-"""Where a site sets any privacy, the app may not choose these for it: both could undo it."""
+SITE_ONLY = ("seed", "delta", "account", "public")
+"""Where a site sets any privacy, the app may not choose these for it: each could undo it."""
+GRADIENT = "gradient"
+"""A reply's record of this name is the update itself. The client says so, never the server."""
 
 
 class Protection(Options):
@@ -32,6 +35,14 @@ class SitePrivacy(Protection):
     """A longer weight change is scaled down to this length before the noise is added."""
     seed: int | None = Field(None, ge=0, repr=False)
     """A secret that makes the noise repeatable. Default: the system's entropy."""
+    account: Path | None = None
+    """The file in which a site's spent epsilon is kept. Default: in ~/.local/state/fedthorn."""
+    public: str = ""
+    """Metrics that may leave although they are lists, bytes or long texts, with commas between."""
+
+    @property
+    def public_names(self) -> set[str]:
+        return {name.strip() for name in self.public.split(",")}
 
     @property
     def distorts(self) -> bool:
@@ -44,6 +55,11 @@ class SitePrivacy(Protection):
         own = {k.removeprefix(NODE_PREFIX): v for k, v in keys.items() if k.startswith(NODE_PREFIX)}
         allowed = {k: v for k, v in defaults.items() if not (own and k in SITE_ONLY)}
         privacy = cls.of(allowed, own)
+        require(
+            not privacy.account or "account" not in own or privacy.account.is_absolute(),
+            "privacy-account must be a full path, or starting the node from another folder would "
+            "give it a new budget",
+        )
         require(
             "max-norm" in own or not ("noise" in own and privacy.noise),
             "privacy-noise needs privacy-max-norm, or a server could drown the noise by raising "

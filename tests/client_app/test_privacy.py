@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from fedthorn.client_app.app import app
-from fedthorn.client_app.privacy import LEDGER, PrivacyMod, dp_sgd
+from fedthorn.client_app.privacy import PrivacyMod, dp_sgd
+from fedthorn.client_app.privacy_account import Account, usual_folder
 from fedthorn.core.entropy import secret_generator
 from fedthorn.errors import FedthornError
 from fedthorn.federation.federation import Federation
@@ -284,8 +285,9 @@ def test_our_own_client_trains_by_dp_sgd_where_its_site_asks(tmp_path, sends):
 
     engine.grid = LocalGrid(client, range(4), node_config={"privacy-epsilon": 1.0})
     Run(federation, engine).play()
-    ledger = engine.grid.contexts[0].state[LEDGER]
-    (taken,) = map(Steps, *(ledger[field] for field in Steps._fields))
+    (taken,) = (
+        Steps(*each) for each in Account.read(usual_folder() / "privacy-account-0.json").steps
+    )
     assert (len(sent), taken.sample_rate, taken.number) == (8, 0.5, 8)
     assert 0.99 <= spent([taken], 1e-5) <= 1
     # Each of four steps has noise σ/4, which a weight change sums and a gradient averages.

@@ -9,6 +9,8 @@ from pathlib import Path
 
 import pytest
 
+from fedthorn.core.requirements import TESTED_FLOWER
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -27,6 +29,11 @@ def test_only_the_packages_source_can_enter_the_image():
 
 def test_the_image_does_not_run_as_root():
     assert steps("USER") == ["1000"]
+
+
+def test_the_image_has_the_tested_flower_and_torchvision_from_pytorchs_own_index():
+    assert any(f'"flwr=={TESTED_FLOWER}.*"' in step for step in steps("RUN"))
+    assert any("TORCH_INDEX" in step and "torchvision" in step for step in steps("RUN"))
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ probability q, clips each row's gradient to length C, and adds N(0, σ²C²) to 
 
 import math
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
@@ -19,7 +19,8 @@ from torch.optim import Optimizer
 from torch.utils.data import Dataset
 
 from fedthorn.errors import FedthornError, require
-from fedthorn.training.functional.model import flattened
+from fedthorn.training.privacy import guards
+from fedthorn.training.privacy.batches import Collate, poisson_batches
 from fedthorn.training.privacy.distortions import add_noise
 
 DELTA_DIGITS = 5
@@ -27,10 +28,6 @@ ORDERS = (1.25, 1.5, 1.75, 2.5, 3.5, 4.5, *range(2, 33), 48, 64, 96, 128, 256, 5
 """The Rényi orders tried. Every order gives a valid bound; whole ones are quick to compute."""
 SLACK = 0.01
 """The noise is searched for until the budget is used to within this share."""
-UNCOVERED = (
-    "the weights or buffers were changed outside DP-SGD, which voids the guarantee: inside dp_sgd, "
-    "step only the optimizer that it gives, and load the server's weights before it"
-)
 
 
 class Steps(NamedTuple):
@@ -113,18 +110,17 @@ def private_steps(
     steps: Steps,
     clip_norm: float,
     generator: torch.Generator,
+    penalty: Callable[[], torch.Tensor] | None = None,
+    collate_fn: Collate | None = None,
 ) -> Iterator[tuple[Optimizer, Iterator[Any]]]:
     """An optimiser that clips and adds noise, and the batches on which to take one step each."""
     from opacus import GradSampleModule
-    from opacus.data_loader import DPDataLoader
+    from opacus.layers.dp_rnn import DPRNNBase
     from opacus.optimizers import DPOptimizer
 
     check_model(model.train())
-    loader = DPDataLoader(dataset, sample_rate=steps.sample_rate, generator=generator)
-    loader.batch_sampler.steps = steps.number
-    # Shown one row, Opacus can shape an empty first batch even where rows are dicts.
-    loader.collate_fn([dataset[0]])
-    unused = 0
+    loader = poisson_batches(dataset, steps.sample_rate, steps.number, generator, collate_fn)
+    unused = stepped = 0
 
     def batches() -> Iterator[Any]:
         nonlocal unused
@@ -133,17 +129,21 @@ def private_steps(
             yield batch
 
     def add_step_noise(private: DPOptimizer) -> None:
-        nonlocal unused
+        nonlocal unused, stepped
         require(unused, "the privacy budget covers one step on each batch that dp_sgd gives")
-        unused = 0
+        unused, stepped = 0, 1
         # Opacus draws on the model's device, and a GPU's generator takes only a short seed.
         spread = steps.noise_multiplier * clip_norm / private.expected_batch_size
         noisy = add_noise([weight.grad for weight in private.params], spread, generator)
         for weight, gradient in zip(private.params, noisy, strict=True):
             weight.grad = gradient
+        if penalty:
+            with torch.enable_grad():
+                penalty().backward(inputs=private.params)
 
     class Finite(DPOptimizer):  # type: ignore[misc]
         def clip_and_accumulate(self) -> None:
+            guards.require_no_outside_gradient(self.params)
             # Clipping passes NaN on, and an update of NaN would show that one row was drawn.
             for weight in self.params:
                 weight.grad_sample = weight.grad_sample.nan_to_num(0.0, 0.0, 0.0)
@@ -153,47 +153,29 @@ def private_steps(
         optimizer,
         noise_multiplier=0.0,
         max_grad_norm=clip_norm,
-        expected_batch_size=round(steps.sample_rate * len(loader.dataset)),
+        expected_batch_size=round(steps.sample_rate * len(dataset)),  # type: ignore[arg-type]
     )
     private.attach_step_hook(add_step_noise)
     hooked = GradSampleModule(model)
     hooked.forbid_grad_accumulation()
+    # A recurrent layer's weights are those of the linear layers inside it.
+    layers = [each for each in hooked.iterate_submodules(model) if not isinstance(each, DPRNNBase)]
+    model.zero_grad()
     try:
-        with _no_other_steps(model, optimizer), _out_of_place(model), warnings.catch_warnings():
+        with (
+            guards.no_other_steps(model, optimizer),
+            guards.layer_gradients_apart(layers),
+            guards.RowsApart(),
+            _out_of_place(model),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", "Full backward hook")
             yield private, batches()
+        # Gradients that the private optimizer never took: a step by hand would find only zeros.
+        pending = any(weight.grad_sample is not None for weight in private.params)
+        require(stepped or not pending, guards.UNCOVERED)
     finally:
         hooked.cleanup()
-
-
-@contextmanager
-def _no_other_steps(model: nn.Module, optimizer: Optimizer) -> Iterator[None]:
-    """Refuse a step of the bare `optimizer`, and any other change to weights or buffers."""
-
-    def weights() -> torch.Tensor:
-        return flattened(each.detach() for each in (*model.parameters(), *model.buffers()))
-
-    covered = weights()
-
-    def require_covered(*_: object) -> None:
-        require(torch.allclose(weights(), covered, rtol=0, atol=0, equal_nan=True), UNCOVERED)
-
-    def require_clipped(*_: object) -> None:
-        # Opacus leaves the clipped sum on each weight before it steps the optimizer that it wraps.
-        sums = (getattr(weight, "summed_grad", None) for weight in model.parameters())
-        require(any(each is not None for each in sums), UNCOVERED)
-
-    def cover(*_: object) -> None:
-        nonlocal covered
-        covered = weights()
-
-    with (
-        optimizer.register_step_pre_hook(require_clipped),
-        optimizer.register_step_pre_hook(require_covered),
-        optimizer.register_step_post_hook(cover),
-    ):
-        yield
-    require_covered()
 
 
 @contextmanager
