@@ -66,6 +66,7 @@ SAVED = {
     "missing words": text_of(pay=["1200.5", "NA", "980", "15000.25"]).replace(",,", ",?,"),
     "stray spaces": text_of().replace(",", " , "),
     "letter case": text_of(city=["Zürich", "Oslo", "", "OSLO"], outcome=["yes", "no", "No", "YES"]),
+    "padding": text_of(city=["Zürich\0\0", "\x1b[1mOslo\x1b[0m", "", "Oslo\u200b"]),
     "day first": text_of(joined=["31/01/2024", "01/02/2024", "25/12/2023", "4/3/2024"]),
     "month first": text_of(joined=["1/31/24", "2/1/24", "12/25/23", "3/4/24"]),
     "month names": text_of(joined=["31 Jan 2024", "February 1, 2024", "25-Dec-23", "2024/03/04"]),

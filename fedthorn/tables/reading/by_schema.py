@@ -12,7 +12,7 @@ from fedthorn.tables.columns import CategoricalColumn, NumericColumn
 from fedthorn.tables.encoder import TableEncoder
 from fedthorn.tables.reading.cells import Cells
 from fedthorn.tables.reading.inference import MISSING_LEVEL, OTHER_LEVEL, fill_gaps, quantity
-from fedthorn.tables.reading.labels import in_site_order, infer_labels, known_labels
+from fedthorn.tables.reading.labels import Labels, in_site_order, infer_labels, known_labels
 from fedthorn.tables.reading.source import Source
 from fedthorn.tables.reading.spellings import Readings, as_dates, as_numbers
 from fedthorn.tables.table import ColumnNote, Table
@@ -28,13 +28,14 @@ def read_by_schema(
     """Read a table as a deployed site does. Columns outside the schema are not read.
 
     `classes` are in the model's order: by default `label-order`, or else the table's own as a
-    deployed run numbers them. If `dates` is given, those columns and no others must hold dates.
+    deployed run numbers them. The label is a number only if `label-type` says so.
+    If `dates` is given, those columns and no others must hold dates.
     """
-    source = Source(table, options.model_copy(update={"label_type": "classes"}))
+    source = Source(
+        table, options.model_copy(update={"label_type": options.label_type or "classes"})
+    )
     with source.problems.collect():
-        cells = source.cells(source.label)
-        classes = classes or options.label_order or in_site_order(infer_labels(cells, None).classes)
-        labels = known_labels(cells, classes)
+        labels = _labels(source.cells(source.label), classes or options.label_order)
         source.keep(labels)
     read, quantities, persons = {}, [], None
     for column in schema.columns:
@@ -55,12 +56,19 @@ def read_by_schema(
         pd.DataFrame({name: read[name][1] for name in schema.names}),
         labels.numbers,
         labels.classes,
-        ordered=bool(options.label_order),
-        persons=persons,
+        labels.ordered or bool(options.label_order),
+        labels.values,
+        persons,
         notes=(*(read[name][0] for name in schema.names), labels.note),
         unlabelled=labels.unlabelled,
         schema=schema,
     )
+
+
+def _labels(cells: Cells, classes: Sequence[str] | None) -> Labels:
+    if cells.options.label_type == "number":
+        return infer_labels(cells, None)
+    return known_labels(cells, classes or in_site_order(infer_labels(cells, None).classes))
 
 
 def _category(cells: Cells, column: CategoricalColumn) -> tuple[ColumnNote, pd.Series]:

@@ -23,7 +23,7 @@ MARKS = ("na", "-", "–", "—", ".")
 """These mean a missing value as a rule, but are values in some columns."""
 MISSING = ("", "?", "n/a", "n.a.", "#n/a", "nan", "nat", "null", "<na>", "\\n", *MARKS)
 ALLELE_PAIR = "|".join(f"{letter}[/|]?{letter}" for letter in ascii_lowercase)
-GENOTYPE = rf"(?:(?:{ALLELE_PAIR}) ?)+|[cde]{{3,6}}(?:/[cde]{{3}})?"
+GENOTYPE = rf"(?:(?:{ALLELE_PAIR}) ?)+|(?:d*cc?d*ee?/?)+"
 """Aa, A/a, AaBb and the Rh system's CcDEe, in which a capital marks an allele."""
 LONGEST_QUOTE = 40
 

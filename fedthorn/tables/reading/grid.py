@@ -17,7 +17,8 @@ MAX_COLUMNS = 1000
 MAX_CELLS = 100_000_000
 CHUNK_ROWS = 10_000
 MOST_LINES_NAMED = 10
-INVISIBLE = "[\u200b\ufeff]"
+INVISIBLE = "[\x00\u200b\ufeff]|\x1b\\[[0-9;]*m"
+"""Padding, marks of no width, and a terminal's colours."""
 
 
 class Line(NamedTuple):

@@ -70,7 +70,7 @@ def _is_record(line: Line, below: Sequence[Line], label: int | None = None) -> b
     rows = [row.cells for row in below if row.cells != line.cells]
     signs = [_sign(cell, [row[n] for row in rows if n < len(row)]) for n, cell in enumerate(cells)]
     if label is not None and signs.pop(label) not in ("recurs", "figure"):
-        return signs.count("recurs") > len(signs) / 2
+        return signs.count("recurs") > len(signs) / 2 and "word over figures" not in signs
     if alike := signs.count("recurs") + signs.count("figure"):
         return alike > signs.count("word over figures")
     return not {"word over figures", "stands out"} & set(signs)
