@@ -1,5 +1,6 @@
 """The server's half of a round, shared by every engine and strategy: screen, defend, apply."""
 
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -12,11 +13,12 @@ from fedthorn.aggregation.optimizers import OPTIMIZERS, ServerOptimizer
 from fedthorn.aggregation.screening import NOT_FINITE, screen
 from fedthorn.aggregation.updates import Updates
 from fedthorn.aggregation.variances import mend_variances
+from fedthorn.core.layout import as_dtype, as_real
 from fedthorn.core.state import Stateful
 from fedthorn.errors import DivergedError, FedthornError, require
 
 PATIENCE = 5
-"""Failed rounds in a row after which the run ends."""
+"""Failed rounds in a row after which an experiment ends."""
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,8 @@ class Decision:
     flagged: bool | None = None
     dropped: bool = False
     reason: str = ""
+    score: float | None = None
+    """How suspect the rule found it, if it measures that. See `Verdict.scores`."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Aggregator(Stateful):
         optimizer: a server optimiser or its name.
         min_replies: the sound replies a round needs. By default two, since nothing can be said
             about a lone update, or one if only one client took part.
+        patience: the failed rounds in a row that raise an error.
     """
 
     remembers = ("failures",)
@@ -58,6 +63,7 @@ class Aggregator(Stateful):
         defense: Defense,
         optimizer: ServerOptimizer | str = "sgd",
         min_replies: int | None = None,
+        patience: float = PATIENCE,
     ) -> None:
         require(min_replies is None or min_replies >= 1, "min-replies must be at least 1")
         self.defense = defense
@@ -68,6 +74,7 @@ class Aggregator(Stateful):
             f"not {optimizer!r}",
         )
         self.min_replies = min_replies
+        self.patience = patience
         self.failures = 0
 
     def parts(self) -> Sequence[Stateful]:
@@ -75,7 +82,10 @@ class Aggregator(Stateful):
 
     def step(self, updates: Updates, dropped: Mapping[int, str] | None = None) -> Outcome:
         """Play one round. `dropped` holds the clients already set aside, each with its reason."""
-        require(updates.layout.size, "the model has no floating-point weights to aggregate")
+        require(
+            updates.layout.size or not len(updates),
+            "the model has no floating-point weights to aggregate",
+        )
         started = time.perf_counter()
         dropped = dict(dropped or {})
         needed = self.min_replies or (1 if len(updates) + len(dropped) <= 1 else 2)
@@ -114,14 +124,14 @@ class Aggregator(Stateful):
             return None
         model |= mend_variances(updates, model)
         for name, sent in updates.buffers.items():
-            model[name] = self.defense.merge_statistic(sent, verdict)
+            model[name] = as_dtype(self.defense.merge_statistic(as_real(sent), verdict), sent.dtype)
         return model
 
     def _fail(self, cause: str, decisions: Sequence[Decision]) -> Outcome:
         self.failures += 1
-        if self.failures >= PATIENCE:
+        if self.failures >= self.patience:
             error = DivergedError if cause.endswith(NOT_FINITE) else FedthornError
-            raise error(f"{PATIENCE} rounds in a row failed, the last with {cause}")
+            raise error(f"{self.failures} rounds in a row failed, the last with {cause}")
         return Outcome(None, decisions, cause)
 
 
@@ -131,9 +141,12 @@ def _decisions(updates: Updates, verdict: Verdict) -> list[Decision]:
     weights = shares.tolist() if shares is not None and shares.isfinite().all() else unknown
     flags = verdict.flagged or unknown
     reasons = verdict.reasons or [""] * len(updates)
+    scores = unknown
+    if verdict.scores is not None:
+        scores = [None if math.isnan(score) else score for score in verdict.scores.tolist()]
     return [
-        Decision(client, weight, flagged, reason=reason)
-        for client, weight, flagged, reason in zip(
-            updates.clients, weights, flags, reasons, strict=True
+        Decision(client, weight, flagged, reason=reason, score=score)
+        for client, weight, flagged, reason, score in zip(
+            updates.clients, weights, flags, reasons, scores, strict=True
         )
     ]

@@ -23,7 +23,13 @@ class Relay(Stateful):
 
     remembers = ("known", "between", "failures")
 
-    def __init__(self, curious: int | None = None, recorder: Recorder | None = None) -> None:
+    def __init__(
+        self,
+        curious: int | None = None,
+        recorder: Recorder | None = None,
+        patience: float = PATIENCE,
+    ) -> None:
+        self.patience = patience
         self.curious = curious
         self.recorder = recorder
         self.known: dict[str, Tensor] | None = None
@@ -60,7 +66,10 @@ class Relay(Stateful):
             return Outcome(self.model, self.decisions)
         self.failures += 1
         cause = f"every peer skipped, the last because {self.decisions[-1].reason}"
-        require(self.failures < PATIENCE, f"{PATIENCE} laps in a row failed, the last with {cause}")
+        require(
+            self.failures < self.patience,
+            f"{self.failures} laps in a row failed, the last with {cause}",
+        )
         return Outcome(None, self.decisions, cause)
 
     def _observe(self) -> None:

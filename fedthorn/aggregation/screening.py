@@ -3,8 +3,9 @@
 import torch
 from torch import Tensor
 
+from fedthorn.aggregation.streamed import StreamedUpdates
 from fedthorn.aggregation.updates import Updates
-from fedthorn.core.layout import VARIANCE_NAMES, Model
+from fedthorn.core.layout import VARIANCE_NAMES, Model, as_real
 
 NOT_FINITE = "its values are NaN, infinite, or overflow when squared"
 LARGEST_NORM = torch.finfo(torch.float32).max ** 0.5 / 4  # distances must not overflow either
@@ -34,18 +35,21 @@ def screen(updates: Updates) -> tuple[Updates, dict[int, str]]:
         return updates, {}
 
     kept = [row for row, fault in enumerate(faults) if not fault]
+    dropped = {updates.clients[row]: fault for row, fault in enumerate(faults) if fault}
+    if isinstance(updates, StreamedUpdates):
+        return updates.select(kept), dropped
     values = updates.values
     for target, row in enumerate(kept):
         if target != row:
             values[target] = values[row]
-    dropped = {updates.clients[row]: fault for row, fault in enumerate(faults) if fault}
     return updates.select(kept, values[: len(kept)]), dropped
 
 
 def _test_buffers(buffers: Model) -> list[tuple[Tensor, str]]:
     """For each test, which clients pass it and what is wrong with the others."""
     passed, faults = [], []
-    for name, sent in buffers.items():
+    for name, stack in buffers.items():
+        sent = as_real(stack)
         if not sent.is_floating_point():
             continue
         flat = sent.reshape(len(sent), sent[0].numel()).float()

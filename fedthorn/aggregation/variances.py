@@ -21,12 +21,14 @@ def mend_variances(updates: Updates, moved: Model) -> dict[str, Tensor]:
     """
     mended = {}
     for layer in updates.layout.layers:
-        if len(layer.shape) != 1 or not MAY_BE_VARIANCE.search(layer.name):
-            continue
         old, new = updates.model[layer.name], moved[layer.name]
+        if old.ndim != 1 or old.is_complex() or not MAY_BE_VARIANCE.search(layer.name):
+            continue
         if not ((new < 0).any() & (old >= 0).all() & (old > 0).any()):
             continue
-        typical = old + updates.columns(layer.span).median(dim=0).values
+        typical = old + torch.cat(
+            [block.median(dim=0).values for _, block in updates.blocks(layer)]
+        )
         if (typical >= -ROUNDING * old).all():
             mended[layer.name] = torch.where(new < 0, typical.clamp(min=0).to(new), new)
     return mended

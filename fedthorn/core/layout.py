@@ -11,12 +11,17 @@ Model = Mapping[str, Tensor]
 """A model's arrays by name, as in a PyTorch state dict."""
 
 VARIANCE_NAMES = ("running_var", "moving_variance")
-STATISTIC_NAMES = ("running_mean", "moving_mean", *VARIANCE_NAMES)
+COUNTER_NAME = "num_batches_tracked"
+"""A buffer even as a float, which is what Flower's FedAvg makes of it."""
+STATISTIC_NAMES = ("running_mean", "moving_mean", COUNTER_NAME, *VARIANCE_NAMES)
 
 
 @dataclass(frozen=True)
 class Layer:
-    """One trained array. A weight and its bias are two layers."""
+    """One trained array. A weight and its bias are two layers.
+
+    A complex array gains a last axis, for its real and imaginary parts.
+    """
 
     name: str
     shape: tuple[int, ...]
@@ -43,10 +48,10 @@ class Layout:
     def of(cls, model: Model) -> Self:
         layers, buffers, start = [], [], 0
         for name, array in model.items():
-            trained = array.is_floating_point() and not name.endswith(STATISTIC_NAMES)
-            if trained and array.numel():
-                layers.append(Layer(name, tuple(array.shape), start, start + array.numel()))
-                start += array.numel()
+            real = as_real(array)
+            if real.is_floating_point() and real.numel() and not name.endswith(STATISTIC_NAMES):
+                layers.append(Layer(name, tuple(real.shape), start, start + real.numel()))
+                start += real.numel()
             else:
                 buffers.append(name)
         return cls(tuple(layers), tuple(buffers))
@@ -57,7 +62,7 @@ class Layout:
 
     def flatten(self, model: Model) -> Tensor:
         """The model's layers as one float32 vector."""
-        return torch.cat([model[layer.name].reshape(-1).float() for layer in self.layers])
+        return torch.cat([as_real(model[layer.name]).reshape(-1).float() for layer in self.layers])
 
     def split(self, flat: Tensor) -> dict[str, Tensor]:
         """Views of `flat`, whose last axis is the flat vector, in each layer's shape."""
@@ -73,16 +78,27 @@ class Layout:
         float64 weights survives.
         """
         for name, target in self.split(out).items():
-            torch.sub(_widened(trained[name]), model[name], out=target)
+            torch.sub(_widened(trained[name]), as_real(model[name]), out=target)
         return out
 
     def add(self, model: Model, update: Tensor) -> dict[str, Tensor]:
         """A new model, `model + update`, in which every array keeps its dtype."""
         moved = dict(model)
         for name, change in self.split(update).items():
-            moved[name] = (_widened(model[name]) + change).to(model[name].dtype)
+            moved[name] = as_dtype(_widened(model[name]) + change, model[name].dtype)
         return moved
 
 
+def as_real(array: Tensor) -> Tensor:
+    """A complex array as pairs of reals, sharing its memory. Any other array as it is."""
+    return torch.view_as_real(array) if array.is_complex() else array
+
+
+def as_dtype(real: Tensor, dtype: torch.dtype) -> Tensor:
+    """The inverse of `as_real`, for an array that is to have `dtype`."""
+    return (torch.view_as_complex(real.contiguous()) if dtype.is_complex else real).to(dtype)
+
+
 def _widened(array: Tensor) -> Tensor:
-    return array.to(torch.promote_types(array.dtype, torch.float32))
+    real = as_real(array)
+    return real.to(torch.promote_types(real.dtype, torch.float32))

@@ -9,7 +9,7 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedthorn.aggregation import Defense
-from fedthorn.aggregation.aggregator import Outcome
+from fedthorn.aggregation.aggregator import PATIENCE, Outcome
 from fedthorn.catalog import DEFENSES, Spec
 from fedthorn.core.layout import Model
 from fedthorn.core.state import Stateful
@@ -32,6 +32,12 @@ class Server:
         self.federation = federation
         settings = federation.settings
         self.core = _ring(federation) if settings.topology == "ring" else _aggregating(federation)
+        # A run knows its model and can be resumed, so a lasting fault is to end it.
+        if isinstance(self.core, Defended):
+            self.core.resumable = self.core.reply_reader.fixed = True
+            self.core.aggregator.patience = PATIENCE
+        elif isinstance(self.core, Ring):
+            self.core.resumable, self.core.relay.patience = True, PATIENCE
         self.strategy: Strategy = self.core
         if settings.sends == "gradient":
             recipe = federation.recipe

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
@@ -10,6 +10,8 @@ from fedthorn.core.layout import Layout, Model
 from fedthorn.errors import require
 from fedthorn.strategies.replies import records
 from fedthorn.strategies.wrapper import StrategyWrapper, with_arrays
+
+UNKNOWN_ERROR = 0
 
 
 class FedSGD(StrategyWrapper):
@@ -36,15 +38,19 @@ class FedSGD(StrategyWrapper):
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        rate = self.learning_rate * self.decay ** (server_round - 1)
+        # After a restart Flower counts from 1 again, and our strategies count on.
+        played = max(server_round - 1, getattr(self.innermost, "last_round", 0))
+        rate = self.learning_rate * self.decay**played
         stepped = [self._step(reply, rate) if reply.has_content() else reply for reply in replies]
         return super().aggregate_train(server_round, stepped)
 
     def _step(self, reply: Message, rate: float) -> Message:
         try:
             arrays = records.read_arrays(reply.content, self._model)
-        except records.BadReply:
-            return reply  # for the strategy to deal with, as it would without this wrapper
+        except records.BadReply as fault:
+            # Passed on as it is, a gradient could be taken for weights.
+            error = Error(UNKNOWN_ERROR, f"its gradient is unusable: {fault}")
+            return Message(error=error, metadata=reply.metadata)  # type: ignore[call-overload]
         weights = {name: arrays[name] for name in self._model}
         for layer in Layout.of(self._model).layers:
             weights[layer.name] = self._model[layer.name] - rate * arrays[layer.name]

@@ -1,34 +1,60 @@
 """The adapter for projects on the older `flwr.server.strategy` API."""
 
 import hashlib
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import wraps
+from typing import Any, cast
 
 from flwr.app import (
     DEFAULT_TTL,
     Array,
     ArrayRecord,
+    ConfigRecord,
     Message,
     MessageType,
     Metadata,
     MetricRecord,
     RecordDict,
 )
-from flwr.common import EvaluateRes, FitIns, FitRes, Parameters, Scalar
+from flwr.common import EvaluateRes, FitIns, FitRes, MetricsAggregationFn, Parameters, Scalar
 from flwr.server import ClientManager
 from flwr.server.client_proxy import ClientProxy
 from flwr.server.strategy import FedAvg
 
-from fedthorn.errors import require
+from fedthorn.errors import FedthornError, require
 from fedthorn.strategies.adversaries.curious import Curious
-from fedthorn.strategies.base import Defended
-from fedthorn.strategies.replies import metrics, records
-from fedthorn.strategies.screened import logger
+from fedthorn.strategies.base import Defended, Keywords
+from fedthorn.strategies.oversight.sites import NAME_KEYS
+from fedthorn.strategies.replies import records
+from fedthorn.strategies.replies.metrics import Reported
+from fedthorn.strategies.screened import FedAvgKeywords
 
 WAIT_SECONDS = 24 * 3600
 NUMPY = "numpy.ndarray"
-LOSS = "fedthorn.loss"
+LOSS = "the loss"
 """Where an evaluation's loss stands among its metrics while they are screened."""
+
+Instructions = list[tuple[ClientProxy, FitIns]]
+Results = Mapping[int, FitRes | EvaluateRes]
+
+
+def _noted(configure: Callable[..., Instructions]) -> Callable[..., Instructions]:
+    """`configure_fit`, after which the defence knows what went out and to whom."""
+
+    @wraps(configure)
+    def configure_fit(
+        self: "Legacy", server_round: int, parameters: Parameters, client_manager: ClientManager
+    ) -> Instructions:
+        asked = list(configure(self, server_round, parameters, client_manager))
+        clients = client_manager.all().values()
+        names = {_node(client): "" if client.cid.isdecimal() else client.cid for client in clients}
+        self._defended.site_registry.register(names)
+        if grid := next((client.grid for client in clients if hasattr(client, "grid")), None):
+            self._defended.meet(grid)
+        self.strategy.expect(server_round, _arrays(parameters), [_node(c) for c, _ in asked])
+        return asked
+
+    return configure_fit
 
 
 class Legacy(FedAvg):
@@ -37,32 +63,60 @@ class Legacy(FedAvg):
     It cannot work under secure aggregation, which hides the single updates that a defence
     compares. It ends such a run with an error.
 
+    A subclass may replace `configure_fit`.
+
     Args:
-        strategy: such as `FedRoLA()`, alone or inside `Curious`. It does no sampling here.
+        strategy: such as `Thorn(out=...)`, alone or inside `Curious`. It does no sampling here.
+        proximal_mu: sent to clients as the older `FedProx` sends it. Default: the strategy's.
     """
 
-    def __init__(self, strategy: Defended | Curious, **keywords: Any) -> None:
-        super().__init__(**keywords)
+    def __init__(
+        self, strategy: Defended | Curious, *, proximal_mu: float | None = None, **keywords: Any
+    ) -> None:
         inner = strategy.strategy if isinstance(strategy, Curious) else strategy
-        require(
-            isinstance(inner, Defended),
-            f"Legacy takes a fedthorn defence such as FedRoLA(), not {type(inner).__name__}",
-        )
+        if not isinstance(inner, Defended):
+            raise FedthornError(
+                f"Legacy takes a fedthorn defence such as Thorn(), not {type(inner).__name__}"
+            )
+        if ours := keywords.keys() & (
+            Keywords.__optional_keys__ - FedAvgKeywords.__optional_keys__
+        ):
+            raise FedthornError(f"give {min(ours)} to the defence: Legacy(Thorn({min(ours)}=...))")
+        super().__init__(**keywords)
         self.strategy = strategy
-        self._key = strategy.weighted_by_key
+        self.proximal_mu = inner.proximal_mu if proximal_mu is None else proximal_mu
+        self._defended = inner
+
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if cls.configure_fit is not Legacy.configure_fit:
+            cls.configure_fit = _noted(cls.configure_fit)  # type: ignore[method-assign]
 
     def __repr__(self) -> str:
         return f"Legacy({type(self.strategy).__name__})"
 
+    @property
+    def last_parameters(self) -> Parameters | None:
+        """The last good model, or None before the first."""
+        return _parameters(self._defended.last_arrays)
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._defended.state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._defended.load_state_dict(state)
+
+    @_noted
     def configure_fit(
         self, server_round: int, parameters: Parameters, client_manager: ClientManager
-    ) -> list[tuple[ClientProxy, FitIns]]:
+    ) -> Instructions:
         # FedAvg sizes its sample before it waits for clients, which can make a first round tiny.
         client_manager.wait_for(self.min_available_clients, WAIT_SECONDS)
         asked = super().configure_fit(server_round, parameters, client_manager)
-        nodes = [_node(client) for client, _ in asked]
-        self.strategy.expect(server_round, _arrays(parameters), nodes)
-        return asked
+        if self.proximal_mu is None:
+            return asked
+        mu = {"proximal_mu": self.proximal_mu}
+        return [(client, FitIns(ins.parameters, {**ins.config, **mu})) for client, ins in asked]
 
     def aggregate_fit(
         self,
@@ -79,23 +133,25 @@ class Legacy(FedAvg):
         )
         if failures and not self.accept_failures:
             return None, {}
+        defended = self._defended
         replies = [self._reply(client, result) for client, result in results]
         arrays, _ = self.strategy.aggregate_train(server_round, replies)
 
-        flagged, dropped = self.strategy.flagged, self.strategy.dropped
-        suspect = flagged | dropped
-        trusted = [(client, result) for client, result in results if _node(client) not in suspect]
-        summary: dict[str, Scalar] = {}
-        if self.fit_metrics_aggregation_fn and (sound := self._agreeing(trusted)):
-            summary |= self.fit_metrics_aggregation_fn(
-                [(r.num_examples, r.metrics) for _, r in sound]
-            )
-        for kind, reasons in (("flagged", flagged), ("dropped", dropped)):
-            summary[f"num-{kind}"] = len(reasons)
-            summary[kind] = "; ".join(f"{node}: {reason}" for node, reason in reasons.items())
-        if arrays is None:
-            return None, summary
-        return Parameters([array.data for array in arrays.values()], NUMPY), summary
+        parameters, summary = None, {}
+        if defended.enforce:
+            suspect = defended.flagged | defended.dropped
+            vouched = defended.site_registry.vouched(_node(client) for client, _ in results)
+            trusted = {_node(c): result for c, result in results if _node(c) not in suspect}
+            reported = self._reported(trusted, vouched)
+            parameters = _parameters(arrays)
+            summary = self._summary(self.fit_metrics_aggregation_fn, trusted, reported)
+        else:
+            with defended.surviving(f"FedAvg's round {server_round}"):
+                parameters, summary = super().aggregate_fit(server_round, results, failures)
+            if parameters:
+                defended.keep(_arrays(parameters))
+        defended.record_metrics(server_round, "train", summary)
+        return parameters, {**summary, **defended.totals()}
 
     def aggregate_evaluate(
         self,
@@ -103,30 +159,64 @@ class Legacy(FedAvg):
         results: list[tuple[ClientProxy, EvaluateRes]],
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, dict[str, Scalar]]:
-        return super().aggregate_evaluate(server_round, self._agreeing(results), failures)
+        loss, summary = None, {}
+        if not self._defended.enforce:
+            with self._defended.surviving("FedAvg's average of the evaluations"):
+                loss, summary = super().aggregate_evaluate(server_round, results, failures)
+        elif self.accept_failures or not failures:
+            by_node = {_node(client): result for client, result in results}
+            reported = self._reported(by_node, {})
+            loss = cast(float | None, reported.average().get(LOSS))
+            summary = self._summary(self.evaluate_metrics_aggregation_fn, by_node, reported)
+        self._defended.record_metrics(server_round, "evaluate", {"loss": loss, **summary})
+        return loss, summary
 
-    def _agreeing(
-        self, results: Sequence[tuple[ClientProxy, Any]]
-    ) -> list[tuple[ClientProxy, Any]]:
-        """The results whose sample count, loss and numeric metrics are safe to average."""
-        contents, odd = {}, {}
-        for client, result in results:
+    def evaluate(
+        self, server_round: int, parameters: Parameters
+    ) -> tuple[float, dict[str, Scalar]] | None:
+        found = super().evaluate(server_round, parameters)
+        if found:
+            self._defended.record_metrics(server_round, "server", {"loss": found[0], **found[1]})
+        return found
+
+    def _reported(self, results: Results, vouched: Mapping[int, float]) -> Reported:
+        """The results' sample counts, losses and numeric metrics."""
+        key, contents = self._defended.weighted_by_key, {}
+        for node, result in results.items():
             numbers = {k: float(v) for k, v in result.metrics.items() if isinstance(v, int | float)}
-            numbers |= {self._key: result.num_examples, LOSS: float(getattr(result, "loss", 0))}
-            content = RecordDict({"metrics": MetricRecord({**numbers})})
+            numbers |= {key: result.num_examples, LOSS: float(getattr(result, "loss", 0))}
+            contents[node] = RecordDict({"metrics": MetricRecord({**numbers})})
+        counts, faults = records.read_counts(contents, key)
+        vouched = {node: rows for node, rows in vouched.items() if node in contents}
+        reported = Reported(contents, counts | vouched, key, vouched)
+        reported.notes += [f"node {n} is left out: {faults[n]}" for n in faults.keys() - vouched]
+        reported.warn()
+        return reported
+
+    def _summary(
+        self, average: MetricsAggregationFn | None, results: Results, reported: Reported
+    ) -> dict[str, Scalar]:
+        """The user's average of the metrics as they came, or failing that, of the usual ones."""
+        if not average or not reported.counts:
+            return {}
+        pairs = {
+            node: (round(rows), results[node].metrics) for node, rows in reported.counts.items()
+        }
+        usual = [pairs[node] for node in reported.complete()]
+        with self._defended.surviving("Your function for the metrics"):
             try:
-                records.read_count(content, self._key)
-                contents[_node(client)] = content
-            except records.BadReply as fault:
-                odd[_node(client)] = str(fault)
-        agreeing, unusual = metrics.agreeing(contents, self._key)
-        for node, reason in (odd | unusual).items():
-            logger.warning("The metrics of node %d are left out: %s", node, reason)
-        return [(client, result) for client, result in results if _node(client) in agreeing]
+                return average(list(pairs.values()))
+            except Exception:
+                if len(usual) in (0, len(pairs)):
+                    raise
+                return average(usual)
+        return {}
 
     def _reply(self, client: ClientProxy, result: FitRes) -> Message:
-        count = MetricRecord({self._key: result.num_examples})
-        content = RecordDict({"arrays": _arrays(result.parameters), "metrics": count})
+        count = MetricRecord({self._defended.weighted_by_key: result.num_examples})
+        said = {k: v for k, v in result.metrics.items() if k in NAME_KEYS and isinstance(v, str)}
+        arrays = _arrays(result.parameters)
+        content = RecordDict({"arrays": arrays, "metrics": count, "site": ConfigRecord({**said})})
         metadata = Metadata(0, "", _node(client), 0, "", "", 0.0, DEFAULT_TTL, MessageType.TRAIN)
         # This form needs no run identity, which the older API does not set.
         return Message(content=content, metadata=metadata)  # type: ignore[call-overload]
@@ -136,6 +226,10 @@ def _arrays(parameters: Parameters) -> ArrayRecord:
     """The same bytes under their positions. Their own headers give the shapes and dtypes."""
     tensors = enumerate(parameters.tensors)
     return ArrayRecord({str(position): Array("", (), NUMPY, data) for position, data in tensors})
+
+
+def _parameters(arrays: ArrayRecord | None) -> Parameters | None:
+    return Parameters([array.data for array in arrays.values()], NUMPY) if arrays else None
 
 
 def _node(client: ClientProxy) -> int:

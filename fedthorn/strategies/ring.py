@@ -1,6 +1,7 @@
 """Sequential peer-to-peer training, with one curious peer."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Unpack
 
@@ -8,11 +9,12 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 
 from fedthorn.aggregation.relay import Relay
+from fedthorn.core.state import Stateful
 from fedthorn.errors import require
 from fedthorn.runs.recorder import Recorder
 from fedthorn.strategies.grid import wait_for_nodes
 from fedthorn.strategies.replies import records
-from fedthorn.strategies.screened import FedAvgKeywords, Screened
+from fedthorn.strategies.screened import Screened, ScreenedKeywords
 
 
 class Ring(Screened):
@@ -33,14 +35,17 @@ class Ring(Screened):
         *,
         curious: int = 1,
         timeout: float = 3600,
-        **keywords: Unpack[FedAvgKeywords],
+        **keywords: Unpack[ScreenedKeywords],
     ) -> None:
         super().__init__(**keywords)
         require(self.fraction_train == 1, "every node trains in a ring: leave fraction_train out")
         recorder = Recorder(captures) if isinstance(captures, str | Path) else captures
-        self.relay = Relay(recorder=recorder)
+        self.relay = Relay(recorder=recorder, patience=math.inf)
         self.curious, self.timeout = curious, timeout
         self._contents: dict[int, RecordDict] = {}
+
+    def stateful_parts(self) -> Mapping[str, Stateful]:
+        return {"relay": self.relay}
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -55,7 +60,8 @@ class Ring(Screened):
             )
             self.relay.curious = peers[self.curious]
         config["server-round"] = server_round
-        self.relay.begin(server_round, records.to_model(arrays))
+        self.meet(grid)
+        self.relay.begin(self.begin(server_round), records.to_model(arrays))
         self._contents = {}
         *others, self._last = peers
         for peer in others:
@@ -67,7 +73,10 @@ class Ring(Screened):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         self._pass_on(self._last, replies)
-        return self.conclude(server_round, self.relay.finish(), self._contents)
+        outcome = self.relay.finish()
+        arrays = None if outcome.model is None else records.to_record(outcome.model)
+        self.conclude(self.relay.round, outcome, arrays, self._contents)
+        return arrays, self.train_metrics(server_round, self._contents)
 
     def _message(self, peer: int, config: ConfigRecord) -> Message:
         arrays = records.to_record(self.relay.model)
@@ -76,8 +85,10 @@ class Ring(Screened):
 
     def _pass_on(self, peer: int, replies: Iterable[Message]) -> None:
         own = [reply for reply in replies if reply.metadata.src_node_id == peer]
-        received = self.receive(self.relay.round, own, self.relay.model, [peer])
+        received = records.receive(
+            own, self.relay.model, self.weighted_by_key, self.relay.round, [peer]
+        )
         self.relay.pass_on(peer, received.updates, received.dropped)
-        # Only the metrics are kept, so that a lap's memory does not grow with its peers.
+        # No arrays are kept, so that a lap's memory does not grow with its peers.
         for content in received.contents.values():
-            self._contents[peer] = RecordDict(dict(content.metric_records))
+            self._contents[peer] = RecordDict({**content.metric_records, **content.config_records})

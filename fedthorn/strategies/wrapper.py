@@ -2,13 +2,15 @@
 
 import copy
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Result, Strategy
 
 from fedthorn.errors import FedthornError, require
+from fedthorn.strategies.screened import Screened
 
 
 class StrategyWrapper(Strategy):
@@ -36,6 +38,12 @@ class StrategyWrapper(Strategy):
         if name == "strategy":  # not set yet, as while an instance is being copied
             raise AttributeError(name)
         return getattr(self.strategy, name)
+
+    def start(self, grid: Grid, initial_arrays: ArrayRecord, *args: Any, **kwargs: Any) -> Result:
+        """Flower's `start`, which one of our strategies inside oversees as it would its own."""
+        play = partial(super().start, grid, initial_arrays, *args, **kwargs)
+        inner = self.innermost
+        return inner.oversee(play, initial_arrays) if isinstance(inner, Screened) else play()
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid

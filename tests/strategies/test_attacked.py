@@ -102,8 +102,10 @@ def test_the_user_learns_who_attacked_and_how_many_were_caught():
     metrics = strategy.start(grid, initial(), 3).train_metrics_clientapp
     assert len(strategy.malicious) == 2 and set(inner.flagged) == strategy.malicious
     assert strategy.attackers == {1: set(), 2: strategy.malicious, 3: strategy.malicious}
-    assert metrics[3]["attacking-nodes"] == sorted(strategy.malicious)
-    wrongly = set(metrics[1]["flagged-nodes"]) - strategy.malicious
+    assert metrics[3]["num-attacking"] == len(strategy.malicious)
+    first = MultiKrum(num_malicious_nodes=2, **QUIET)
+    first.start(grid, initial(), 1)
+    wrongly = set(first.flagged) - strategy.malicious
     assert (strategy.tpr, strategy.fpr) == (1, len(wrongly) / 18)
 
 

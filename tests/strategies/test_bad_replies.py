@@ -10,7 +10,7 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, Error, Message, MetricRec
 
 from fedthorn.catalog import DEFENSES, ORACLE
 from fedthorn.errors import FedthornError
-from fedthorn.strategies import Defended, FedRoLA, Median, Ring
+from fedthorn.strategies import FedRoLA, Median, Ring
 from tests.flower_grid import LocalGrid
 from tests.strategies.support import CLASSES, NODES, STEP, arrays_of, build, honest, initial, record
 
@@ -81,7 +81,6 @@ DROPPED = {
     "shape that lies": raw(Array(np.zeros(5, np.float32)).data),
     "negative variance": array("norm.running_var", np.full(6, -1, np.float32)),
     "NaN statistic": array("norm.running_mean", np.full(6, np.nan, np.float32)),
-    "float counter": array("norm.num_batches_tracked", 4.5),
 }
 ODD_METRICS = {
     "extra metric": metric("extra", 1.0),
@@ -93,7 +92,11 @@ ODD_METRICS = {
     "second record": lambda content: content.__setitem__("more", MetricRecord({"loss": 9.0})),
     "absurd count": both(count(10**15), metric("loss", 9.0)),
 }
-HARMLESS = {**ODD_METRICS, "float64": widened}
+HARMLESS = {
+    **ODD_METRICS,
+    "float64": widened,
+    "float counter": array("norm.num_batches_tracked", 4.5),
+}
 POISONED = {
     "outlier": filled(1e6),
     "outlier with a huge count": both(filled(1e6), count(10**15)),
@@ -155,7 +158,7 @@ def check_every_bad_reply(name, place):
 
         assert_sound(arrays, case)
         bad = [replies[place].metadata.src_node_id] if case in DROPPED else []
-        assert list(strategy.dropped) == metrics["dropped-nodes"] == bad, case
+        assert (list(strategy.dropped), metrics["num-dropped"]) == (bad, len(bad)), case
         assert metrics.get("loss", 0.5) == pytest.approx(0.5), case
         assert snapshot(replies) == before, case
 
@@ -249,17 +252,20 @@ def test_a_short_round_still_moves_the_model_soundly(name):
 
 
 @pytest.mark.parametrize("strategy", [FedRoLA, Ring])
-def test_rounds_that_keep_failing_end_the_run_with_the_cause(strategy):
+def test_a_run_that_never_trains_ends_with_the_cause(strategy):
     def broken(message, context):
         raise MemoryError("out of memory")
 
-    with pytest.raises(FedthornError, match=r"5 \w+ in a row failed.*out of memory"):
-        strategy().start(LocalGrid(broken, 3), record(initial()), num_rounds=50)
+    with pytest.raises(FedthornError, match=r"no round trained.*out of memory"):
+        strategy().start(LocalGrid(broken, 3), record(initial()), num_rounds=7)
 
 
-def test_one_good_round_resets_the_count_of_failures():
+@pytest.mark.parametrize("strategy", [Median, Ring])
+def test_an_outage_only_skips_rounds(strategy):
     def flaky(message, context):
-        return honest(message, context) if message.content["config"]["server-round"] == 5 else None
+        on = message.content["config"]["server-round"] in (8, 16)
+        return honest(message, context) if on else None
 
-    result = Defended("median").start(LocalGrid(flaky, 3), record(initial()), num_rounds=9)
-    assert_sound(result.arrays, "one round in nine")
+    result = strategy().start(LocalGrid(flaky, 3), record(initial()), num_rounds=22)
+    steps = 2 if strategy is Median else 6
+    assert result.arrays["norm.num_batches_tracked"].numpy() == 4 * steps

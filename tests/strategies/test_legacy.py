@@ -72,28 +72,29 @@ def replace_array(position, value):
     ],
 )
 def test_a_bad_result_is_dropped_with_its_reason(spoil):
-    arrays, metrics = fit(Legacy(Median(), fit_metrics_aggregation_fn=total_loss), spoil)
-    assert (metrics["num-dropped"], metrics["loss"]) == (1, 4)
-    assert metrics["dropped"].startswith("7: ")
+    defense = Median()
+    arrays, metrics = fit(Legacy(defense, fit_metrics_aggregation_fn=total_loss), spoil)
+    assert metrics == {"num-dropped": 1, "num-flagged": 0, "loss": 4}
+    assert list(defense.dropped) == [7]
     for new, old in zip(arrays, initial().values(), strict=True):
         assert new.dtype == old.dtype
         np.testing.assert_allclose(new - old, 4 if old.dtype.kind == "i" else STEP, rtol=0.51)
 
 
 @pytest.mark.parametrize(
-    "odd",
+    ("odd", "total"),
     [
-        EvaluateRes(OK, float("nan"), 10, {"loss": 1.0}),
-        EvaluateRes(OK, 9.0, -40, {"loss": 1.0}),
-        EvaluateRes(OK, 9.0, 10, {"loss": "high"}),
-        EvaluateRes(OK, 9.0, 10, {}),
+        (EvaluateRes(OK, float("nan"), 10, {"loss": 1.0}), 5),
+        (EvaluateRes(OK, 9.0, -40, {"loss": 1.0}), 4),
+        (EvaluateRes(OK, 0.5, 10, {"loss": "high"}), 4),
+        (EvaluateRes(OK, 0.5, 10, {}), 4),
     ],
 )
-def test_an_odd_evaluation_is_left_out(odd):
+def test_the_odd_part_of_an_evaluation_is_left_out(odd, total):
     results = [odd, *[EvaluateRes(OK, 0.5, 10, {"loss": 1.0})] * 4]
     pairs = [(SimpleNamespace(cid=name), each) for name, each in zip(NAMES, results, strict=True)]
     strategy = Legacy(Median(), evaluate_metrics_aggregation_fn=total_loss)
-    assert strategy.aggregate_evaluate(1, pairs, []) == (0.5, {"loss": 4})
+    assert strategy.aggregate_evaluate(1, pairs, []) == (0.5, {"loss": total})
 
 
 def test_curious_records_through_the_adapter(tmp_path):

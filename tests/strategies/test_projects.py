@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-import torch
 from flwr.app import ArrayRecord, ConfigRecord, MetricRecord
 from flwr.clientapp import ClientApp
 from flwr.clientapp.mod import LocalDpMod, adaptiveclipping_mod, fixedclipping_mod
@@ -11,7 +10,7 @@ from torch import nn
 
 from fedthorn.errors import FedthornError
 from fedthorn.strategies import Defended, FedRoLA, FedSGD, FLTrust, Median, MultiKrum
-from fedthorn.strategies.replies.unnamed import StatisticKeys
+from fedthorn.strategies.replies.unnamed import statistic_names
 from tests.flower_grid import LocalGrid
 from tests.strategies.support import STEP, arrays_of, build, honest, initial, record, trained
 
@@ -97,13 +96,14 @@ def test_fedavgs_keywords_work():
     assert play(strategy, initial(), client).train_metrics_clientapp[1]["rows"] == 4
 
 
-def test_flags_and_reasons_are_in_the_metrics_and_on_the_strategy():
+def test_flags_are_on_the_strategy_and_the_metrics_are_single_numbers():
     strategy = MultiKrum(num_malicious_nodes=1)
     client = with_first_node(lambda arrays: {"dense.weight": -arrays["dense.weight"]})
     metrics = play(strategy, initial(), client, rounds=2).train_metrics_clientapp[2]
     ((node, reason),) = strategy.flagged.items()
     assert node == 2**63
-    assert metrics["flagged-nodes"] == metrics[f"flagged: {reason}"] == [node]
+    assert reason
+    assert dict(metrics) == {"loss": pytest.approx(0.5), "num-flagged": 1, "num-dropped": 0}
     assert strategy.times_flagged == {node: 2}
 
 
@@ -120,10 +120,8 @@ def test_the_first_sample_is_sized_once_the_nodes_have_come(monkeypatch):
     ("strategy", "arrays", "cause"),
     [
         (lambda: MultiKrum(num_malicious_nodes=8), initial(), "at most"),
-        (Median, {}, "no floating-point weights"),
         (Median, {"trees": np.zeros(9, np.uint8)}, "no floating-point weights"),
         (Median, {"text": np.array(["a"])}, "cannot defend the initial arrays"),
-        (Median, {**initial(), "mask": np.array([0, -np.inf])}, "'mask' holds NaN or infinity"),
         (lambda: MultiKrum(num_malicious_nodes=0.25), initial(), "a whole number"),
         (lambda: Median(server_optimizer=None), initial(), "a name such as 'fedavgm'"),
         (lambda: Defended("median+clip"), initial(), "clip is a stage"),
@@ -186,8 +184,7 @@ def unnamed(arrays):
 
 
 def marked(arrays):
-    model = {key: torch.as_tensor(array) for key, array in unnamed(arrays).items()}
-    return [key for key in StatisticKeys(model).inward(ArrayRecord(model)) if not key.isdecimal()]
+    return list(statistic_names(unnamed(map(np.asarray, arrays))).values())
 
 
 def test_batch_norm_is_found_in_a_list_and_other_norms_are_not():

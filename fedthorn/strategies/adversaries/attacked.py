@@ -86,9 +86,8 @@ class Attacked(StrategyWrapper):
         # The strategy goes first, since it waits for nodes to connect.
         messages = list(super().configure_train(server_round, arrays, config, grid))
         self._recruit(set(grid.get_node_ids()))
-        # As in `Defended`, statistics are recognised once, in the initial model.
-        names = self._forger.names if self._forger else None
-        self._forger = forging.Forger(arrays, self._count_key, names)
+        reader = self._forger.reader if self._forger else None
+        self._forger = forging.Forger(arrays, self._count_key, reader)
         return messages
 
     def aggregate_train(
@@ -104,7 +103,7 @@ class Attacked(StrategyWrapper):
                 elif decision.flagged is not None and decision.client not in self.malicious:
                     self._judged["honest", decision.flagged] += 1
         if metrics is not None:
-            metrics = MetricRecord({**metrics, "attacking-nodes": sorted(attackers)})
+            metrics = MetricRecord({**metrics, "num-attacking": len(attackers)})
         return arrays, metrics
 
     def _recruit(self, connected: set[int]) -> None:
@@ -134,13 +133,13 @@ class Attacked(StrategyWrapper):
         if self._forger is None:
             raise FedthornError("call configure_train first: updates are taken against its model")
         contents, _ = records.by_node(replies)
-        attacking = [node for node in contents if self.adversary.attacking(node, round)]
-        visible = contents if attacking and self.adversary.sees_honest_updates else attacking
+        forgers = [node for node in contents if self.adversary.forging(node, round)]
+        visible = contents if forgers and self.adversary.sees_honest_updates else forgers
         reply_of = {reply.metadata.src_node_id: reply for reply in replies}
         seen = self._forger.gather({node: reply_of[node] for node in visible}, round)
         defense = self._defended.aggregator.defense if self._defended else None
         forgeries = self.adversary.forge(seen, len(contents), defense)
-        self.attackers[round] = set(forgeries)
+        self.attackers[round] = {n for n in forgeries if self.adversary.attacking(n, round)}
 
         sent = []
         for reply in replies:

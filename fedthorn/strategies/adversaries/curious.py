@@ -1,6 +1,6 @@
 """The honest-but-curious server, which follows the protocol and keeps what it sees."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -87,7 +87,9 @@ class Curious(StrategyWrapper):
     def record(self, round: int, sent: Sent, replies: Sequence[Message]) -> None:
         captures, unreadable = [], 0
         with self.recorder.guarded():
-            for node, content in records.by_node(replies)[0].items():
+            contents, _ = records.by_node(replies)
+            sent = _shared_part(sent, {n for c in contents.values() for n in self._arrays(c)})
+            for node, content in contents.items():
                 if node not in sent or not self.recorder.wants(round, node):
                     continue
                 try:
@@ -140,6 +142,13 @@ class _Tap(GridWrapper):
         replies = list(super().send_and_receive(messages, timeout=timeout))
         self._curious.record(round, sent, replies)
         return replies
+
+
+def _shared_part(sent: Sent, names: Collection[str]) -> Sent:
+    """The models without the arrays that every client keeps at home, as under FedBN."""
+    models = {id(model): model for model in sent.values()}
+    parts = {key: {n: a for n, a in model.items() if n in names} for key, model in models.items()}
+    return {node: parts[id(model)] for node, model in sent.items()}
 
 
 def _contents(messages: Iterable[Message]) -> dict[int, RecordDict]:

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from flwr.app import Array, ArrayRecord, Message, MetricRecord
 
 from fedthorn.aggregation import Updates
+from fedthorn.aggregation.streamed import subtracted
 from fedthorn.attacks import Adversary
 from fedthorn.attacks.adversary import Forgery
 from fedthorn.core.layout import Layout
 from fedthorn.errors import require
 from fedthorn.strategies.replies import records
-from fedthorn.strategies.replies.unnamed import StatisticKeys
+from fedthorn.strategies.replies.reader import Reader
 from fedthorn.strategies.screened import logger
 from fedthorn.strategies.wrapper import with_arrays
 
@@ -35,34 +36,28 @@ class Forger:
     Args:
         sent: the global model.
         count_key: the metric that holds a reply's sample count.
-        names: how to tell BatchNorm's statistics among unnamed arrays. Default: from `sent`.
+        reader: that of the round before, if there was one.
     """
 
-    def __init__(
-        self, sent: ArrayRecord, count_key: str, names: StatisticKeys | None = None
-    ) -> None:
-        self.names = names or StatisticKeys(records.to_model(sent))
-        self.model = records.to_model(self.names.inward(sent))
+    def __init__(self, sent: ArrayRecord, count_key: str, reader: Reader | None = None) -> None:
+        self.sent = ArrayRecord(dict(sent))
         self.count_key = count_key
+        self.reader = reader or Reader()
 
     def gather(self, replies: Mapping[int, Message], round: int) -> Updates:
         """The updates in some nodes' replies. A malformed reply is passed over, with a warning."""
-        arrays, counts = {}, {}
-        for node, reply in replies.items():
-            content = self.names.inward_reply(reply).content
-            try:
-                arrays[node] = records.read_arrays(content, self.model)
-            except records.BadReply as fault:
-                logger.warning("Round %d: the attack leaves out node %d: %s", round, node, fault)
-                continue
-            try:
-                counts[node] = records.read_count(content, self.count_key)
-            except records.BadReply:
-                counts[node] = 1.0  # not every strategy asks for one
-        return records.gather(arrays, counts, self.model, round)
+        contents = {node: reply.content for node, reply in replies.items()}
+        reading = self.reader.read(self.sent, contents, contents)
+        for node, fault in reading.dropped.items():
+            logger.warning("Round %d: the attack leaves out node %d: %s", round, node, fault)
+        self.model = reading.model
+        trained = {} if reading.objection else reading.trained
+        claimed, _ = records.read_counts(contents, self.count_key)
+        counts = [claimed.get(node, 1.0) for node in trained]  # not every strategy asks for one
+        return subtracted(trained, self.model, hold=True, counts=counts, round=round)
 
     def forged(self, reply: Message, forgery: Forgery) -> Message:
-        """A copy of the reply with other weights and another count. All else stays, buffers too."""
+        """A copy of a gathered reply with other weights and count. All else stays, buffers too."""
         layout = Layout.of(self.model)
         weights = layout.add(self.model, forgery.update)
         poisoned = {layer.name: Array(weights[layer.name]) for layer in layout.layers}

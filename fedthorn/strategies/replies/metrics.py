@@ -1,72 +1,111 @@
-"""Clients' metrics made safe to average, and a round's decisions as metrics."""
+"""Clients' metrics made safe to average, each on its own."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from logging import getLogger
 from statistics import median_low
 
+import numpy as np
 from flwr.app import MetricRecord, MetricRecordValues, RecordDict
 
-from fedthorn.aggregation.aggregator import Decision
-from fedthorn.strategies.replies.records import quote, read_count
+from fedthorn.strategies.replies.arrays import quote
+
+logger = getLogger("flwr.fedthorn")
 
 LARGEST_METRIC = 1e100
 ABSURD_COUNT = 1000
 """Times the median count. Counts are not capped, which would skew honest clients' averages."""
 
-FileContract = tuple[str, int | None]
+MetricForm = tuple[str, int | None]
 """A metric's name, and its length if it is a list."""
 
 
-def agreeing(
-    contents: Mapping[int, RecordDict], key: str
-) -> tuple[dict[int, RecordDict], dict[int, str]]:
-    """Copies of the replies that no averaging can trip over, and why the others are left out.
+class Reported:
+    """The metrics that most replies give in one form, from the nodes whose count is believable.
 
-    The copies have one MetricRecord, with the metrics that most replies give in the same form and
-    with finite values. `key` names the sample count, which every reply is known to have.
+    Args:
+        counts: the sample count of each node whose metrics are to be used.
+        key: the metric that holds the count.
+        vouched: the nodes whose count is the operator's.
+
+    Attributes:
+        notes: what a user should be told about the averages.
     """
-    if not contents:
-        return {}, {}
-    sound = {node: _sound_metrics(content) for node, content in contents.items()}
-    times = Counter(form for each in sound.values() for form in each)
-    usual = [form for form, count in times.items() if 2 * count > len(contents)]
-    counts = {node: read_count(content, key) for node, content in contents.items()}
-    most = ABSURD_COUNT * median_low(counts.values())
-    homes = Counter(name for content in contents.values() for name in content.metric_records)
-    ((home, _),) = homes.most_common(1)
 
-    copies, odd = {}, {}
-    for node, content in contents.items():
-        if lacking := [form for form in usual if form not in sound[node]]:
-            odd[node] = f"its metric {quote(lacking[0][0])} is missing, not finite or misshapen"
-        elif counts[node] > most:
-            odd[node] = f"it claims over {ABSURD_COUNT} times the median sample count"
-        else:
-            metrics = MetricRecord({form[0]: sound[node][form] for form in usual})
-            others = {k: v for k, v in content.items() if not isinstance(v, MetricRecord)}
-            copies[node] = RecordDict({**others, home: metrics})
-    return copies, odd
+    def __init__(
+        self,
+        contents: Mapping[int, RecordDict],
+        counts: Mapping[int, float],
+        key: str,
+        vouched: Mapping[int, float] | None = None,
+    ) -> None:
+        self.contents, self.key = contents, key
+        most = ABSURD_COUNT * median_low(counts.values() or [0])
+        self.counts = {n: c for n, c in counts.items() if c <= most or n in (vouched or ())}
+        self.notes = [
+            f"node {node} is left out: it claims over {ABSURD_COUNT} times the median sample count"
+            for node in counts
+            if node not in self.counts
+        ]
+        self._given = {node: _by_form(contents[node], key) for node in self.counts}
+        times = Counter(form for given in self._given.values() for form in given)
+        self._usual = [form for form, count in times.items() if 2 * count > len(self._given)]
+        if rare := sorted({name for name, _ in times} - {name for name, _ in self._usual}):
+            self.notes.append(f"those that most nodes lack are left out: {quote(', '.join(rare))}")
+        for form in self._usual:
+            if odd := [node for node, given in self._given.items() if not _finite(given.get(form))]:
+                where = f"node {odd[0]}" if len(odd) == 1 else f"{len(odd)} of {len(counts)} nodes"
+                self.notes.append(
+                    f"{quote(form[0])} is missing, misshapen or not finite at {where}"
+                )
+
+    def warn(self) -> None:
+        for note in self.notes:
+            logger.warning("In the clients' metrics, %s", note)
+
+    def average(self) -> MetricRecord:
+        """Σ count·value / Σ count, over the finite values of each metric. NaN if it has none."""
+        averages = MetricRecord()
+        for form in self._usual:
+            nodes = [node for node, given in self._given.items() if form in given]
+            values = np.array([_floats(self._given[node][form]) for node in nodes])
+            finite = np.isfinite(values)
+            weights = np.array([self.counts[node] for node in nodes])
+            with np.errstate(invalid="ignore"):
+                means = weights @ np.where(finite, values, 0) / (weights @ finite)
+            averages[form[0]] = means.item() if form[1] is None else means.tolist()
+        return averages
+
+    def complete(self) -> dict[int, RecordDict]:
+        """Copies of the replies that give every usual metric, with those alone, as FedAvg needs."""
+        homes = Counter(name for n in self._given for name in self.contents[n].metric_records)
+        copies = {}
+        for node, given in self._given.items():
+            if all(form in given for form in self._usual):
+                count = self.counts[node]
+                metrics = MetricRecord({form[0]: given[form] for form in self._usual})
+                metrics[self.key] = int(count) if float(count).is_integer() else count
+                content = self.contents[node]
+                others = {k: v for k, v in content.items() if not isinstance(v, MetricRecord)}
+                copies[node] = RecordDict({**others, homes.most_common(1)[0][0]: metrics})
+        return copies
 
 
-def _sound_metrics(content: RecordDict) -> dict[FileContract, MetricRecordValues]:
-    """A reply's finite metrics. Of two with one name, the first counts."""
+def _by_form(content: RecordDict, key: str) -> dict[MetricForm, MetricRecordValues]:
+    """A reply's metrics, without its count. Of two with one name, the first counts."""
     named: dict[str, MetricRecordValues] = {}
     for record in content.metric_records.values():
         named = {**record, **named}
-    return {
-        (name, len(value) if isinstance(value, list) else None): value
-        for name, value in named.items()
-        if all(abs(x) <= LARGEST_METRIC for x in (value if isinstance(value, list) else [value]))
-    }
+    named.pop(key, None)
+    return {(n, len(v) if isinstance(v, list) else None): v for n, v in named.items()}
 
 
-def describe(decisions: Iterable[Decision]) -> Mapping[str, int | list[int]]:
-    """Who was flagged or dropped. A metric cannot be text, so each reason becomes a name."""
-    nodes: dict[str, list[int]] = defaultdict(list, {"flagged-nodes": [], "dropped-nodes": []})
-    for decision in decisions:
-        if decision.flagged or decision.dropped:
-            kind = "dropped" if decision.dropped else "flagged"
-            nodes[f"{kind}-nodes"].append(decision.client)
-            nodes[f"{kind}: {decision.reason}"].append(decision.client)
-    totals = {f"num-{kind}": len(nodes[f"{kind}-nodes"]) for kind in ("flagged", "dropped")}
-    return {**totals, **nodes}
+def _floats(value: MetricRecordValues) -> Sequence[float]:
+    """A metric's values, with NaN for any so large that a weighted sum could overflow."""
+    values = value if isinstance(value, list) else [value]
+    return [float(each) if abs(each) <= LARGEST_METRIC else math.nan for each in values]
+
+
+def _finite(value: MetricRecordValues | None) -> bool:
+    return value is not None and not any(map(math.isnan, _floats(value)))

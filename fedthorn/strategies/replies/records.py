@@ -1,34 +1,23 @@
-"""Between Flower's records and tensors, without needless copies and without trusting a reply."""
+"""Between Flower's messages and tensors, for callers that know which model to expect."""
 
-import io
-import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
 
-import numpy as np
 from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
-from numpy.lib import format as npy
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack
 
 from fedthorn.aggregation import Updates
-from fedthorn.aggregation.kernels.linear import RowPool
 from fedthorn.aggregation.screening import count_fault
+from fedthorn.aggregation.streamed import subtracted
 from fedthorn.core.layout import Layout, Model
-from fedthorn.errors import FedthornError, require
+from fedthorn.errors import require
+from fedthorn.strategies.replies import forms
+from fedthorn.strategies.replies.arrays import BadReply as BadReply
+from fedthorn.strategies.replies.arrays import decode, decode_all, quote, shared
 
 COUNT_KEY = "num-examples"
 """The metric that holds a reply's sample count, unless a strategy names another."""
-HEADER_READERS = {(1, 0): npy.read_array_header_1_0, (2, 0): npy.read_array_header_2_0}
-SHORTEST_HEADER, LONGEST_HEADER = 12, 4096  # bytes, up to the line break that ends one
-LONGEST_QUOTE = 300
-
-
-class BadReply(FedthornError):
-    """Why a reply is dropped, worded to follow "because"."""
 
 
 @dataclass(frozen=True)
@@ -40,29 +29,9 @@ class Received:
     dropped: dict[int, str]
 
 
-def view(array: Array) -> Tensor:
-    """The array's values, sharing its bytes: to read, never to write to."""
-    try:
-        header = array.data[: array.data.index(b"\n", SHORTEST_HEADER, LONGEST_HEADER) + 1]
-        shape, fortran, dtype, offset = _read_header(header)
-        values = np.frombuffer(array.data, dtype, offset=offset)
-        if values.size != math.prod(shape):
-            raise ValueError("the header and the data disagree")
-        return from_dlpack(values.reshape(shape, order="F" if fortran else "C"))
-    except Exception as error:  # hostile bytes can fail NumPy's header parser in many ways
-        raise BadReply("an array's bytes are corrupt or do not hold numbers") from error
-
-
-@lru_cache(maxsize=1024)
-def _read_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype[Any], int]:
-    """Cached, because every reply repeats the same few headers and NumPy parses them slowly."""
-    stream = io.BytesIO(header)
-    return *HEADER_READERS[npy.read_magic(stream)](stream), stream.tell()
-
-
 def to_model(record: ArrayRecord) -> dict[str, Tensor]:
-    """Read-only views of a record's arrays."""
-    return {name: view(array) for name, array in record.items()}
+    """Views of a record's arrays: to read, never to write to."""
+    return {name: shared(decode(array)) for name, array in record.items()}
 
 
 def to_record(model: Model) -> ArrayRecord:
@@ -81,27 +50,22 @@ def to_reply(message: Message, arrays: Model, count: float, name: str = "arrays"
     return Message(content, reply_to=message)
 
 
+def only_record(content: RecordDict) -> ArrayRecord:
+    records = list(content.array_records.values())
+    if len(records) != 1:
+        raise BadReply(f"it holds {len(records)} ArrayRecords, not one")
+    if not records[0]:
+        raise BadReply("it holds no arrays")
+    return records[0]
+
+
 def read_arrays(content: RecordDict, model: Model) -> dict[str, Tensor]:
-    """A reply's arrays, once their names, shapes and dtypes are known to be the model's."""
-    if len(content.array_records) != 1:
-        raise BadReply(f"it holds {len(content.array_records)} ArrayRecords, not one")
-    (record,) = content.array_records.values()
-    if missing := model.keys() - record.keys():
-        raise BadReply(f"it lacks the array {quote(min(missing))}")
-    if extra := record.keys() - model.keys():
-        raise BadReply(f"it holds an unknown array, {quote(min(extra))}")
-    arrays = to_model(record)
-    for name, expected in model.items():
-        sent = arrays[name]
-        if sent.shape != expected.shape:
-            shapes = f"{tuple(sent.shape)}, not {tuple(expected.shape)}"
-            raise BadReply(f"its array {quote(name)} has shape {shapes}")
-        # NumPy and scikit-learn clients answer a float32 model in float64. The model keeps its own.
-        both_float = sent.is_floating_point() and expected.is_floating_point()
-        if sent.dtype != expected.dtype and not both_float:
-            dtypes = f"{sent.dtype}, not {expected.dtype}".replace("torch.", "")
-            raise BadReply(f"its array {quote(name)} has dtype {dtypes}")
-    return arrays
+    """A reply's arrays, once they are known to have the model's form."""
+    arrays = decode_all(only_record(content))
+    expected = forms.form_of({name: array.numpy() for name, array in model.items()})
+    if fault := forms.difference(forms.form_of(arrays), expected):
+        raise BadReply(fault)
+    return {name: shared(array) for name, array in arrays.items()}
 
 
 def read_count(content: RecordDict, key: str) -> float:
@@ -113,62 +77,57 @@ def read_count(content: RecordDict, key: str) -> float:
     return float(counts[0])  # type: ignore[arg-type]
 
 
-def by_node(replies: Iterable[Message]) -> tuple[dict[int, RecordDict], dict[int, str]]:
+def read_counts(
+    contents: Mapping[int, RecordDict], key: str
+) -> tuple[dict[int, float], dict[int, str]]:
+    """The sample count that each node claims, and why any other has none."""
+    counts, faults = {}, {}
+    for node, content in contents.items():
+        try:
+            counts[node] = read_count(content, key)
+        except BadReply as fault:
+            faults[node] = str(fault)
+    return counts, faults
+
+
+def by_node(
+    replies: Iterable[Message], asked: Iterable[int] = ()
+) -> tuple[dict[int, RecordDict], dict[int, str]]:
     """Each node's content, in the order of their ids, and why any node has none to offer."""
-    replies = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
+    replies, nodes = sorted(replies, key=lambda reply: reply.metadata.src_node_id), set(asked)
     times = Counter(reply.metadata.src_node_id for reply in replies)
     contents, dropped = {}, {}
     for reply in replies:
         node = reply.metadata.src_node_id
         if reply.has_error():
-            dropped[node] = f"it reported an error: {quote(reply.error.reason or '')}"
+            # The SuperLink answers for a dead node under its own id, which is no client's.
+            if node in nodes or not nodes:
+                dropped[node] = f"it reported an error: {quote(reply.error.reason or '')}"
         elif times[node] > 1:
             dropped[node] = "it replied more than once"
         else:
             contents[node] = reply.content
-    return contents, dropped
+    return contents, dropped | dict.fromkeys(sorted(nodes - set(times)), "it did not reply in time")
 
 
 def receive(
-    replies: Iterable[Message],
-    model: Model,
-    count_key: str,
-    round: int,
-    pool: RowPool | None = None,
+    replies: Iterable[Message], model: Model, count_key: str, round: int, asked: Iterable[int] = ()
 ) -> Received:
-    """Check each reply against the global model, never against another, and gather the rest."""
-    contents, dropped = by_node(replies)
+    """Check each reply against the model, and gather those that have its form."""
+    contents, dropped = by_node(replies, asked)
     arrays, counts = {}, {}
     for node, content in contents.items():
         try:
             arrays[node], counts[node] = read_arrays(content, model), read_count(content, count_key)
         except BadReply as fault:
             dropped[node] = str(fault)
-    updates = gather(arrays, counts, model, round, pool)
+    updates = gather(arrays, counts, model, round)
     return Received(updates, {node: contents[node] for node in arrays}, dropped)
 
 
 def gather(
-    arrays: Mapping[int, Model],
-    counts: Mapping[int, float],
-    model: Model,
-    round: int,
-    pool: RowPool | None = None,
+    arrays: Mapping[int, Model], counts: Mapping[int, float], model: Model, round: int
 ) -> Updates:
-    layout = Layout.of(model)
-    require(layout.size, "the global model has no floating-point arrays to aggregate")
-    values = (pool or RowPool()).take(len(arrays), layout.size)
-    buffers = {n: model[n].new_empty(len(arrays), *model[n].shape) for n in layout.buffers}
-    for row, trained in enumerate(arrays.values()):
-        layout.subtract(trained, model, out=values[row])
-        for name, stack in buffers.items():
-            stack[row] = trained[name]
-    claimed = [counts[node] for node in arrays]
-    return Updates(
-        values, model, clients=list(arrays), counts=claimed, buffers=buffers, round=round
-    )
-
-
-def quote(text: str) -> str:
-    """A client's words, cut short and with control characters escaped, to go in a log."""
-    return repr(text if len(text) <= LONGEST_QUOTE else "…" + text[-LONGEST_QUOTE:])
+    require(Layout.of(model).size, "the global model has no floating-point arrays to aggregate")
+    trained = {node: {n: a.numpy() for n, a in each.items()} for node, each in arrays.items()}
+    return subtracted(trained, model, hold=True, counts=[counts[n] for n in arrays], round=round)

@@ -93,12 +93,14 @@ class FLTrust(Defended):
         super().__init__(fltrust.FLTrust(self._train_on_server), **keywords)
 
     def _train_on_server(self, updates: Updates) -> Tensor:
-        trained = self.server_update(self.names.outward(records.to_record(updates.model)))
+        trained = self.server_update(ArrayRecord(dict(self.global_arrays())))
         require(
             isinstance(trained, ArrayRecord),
             f"FLTrust's server_update must return an ArrayRecord, not {type(trained).__name__}",
         )
-        content = RecordDict({"arrays": self.names.inward(trained)})
+        # Clients may keep some arrays at home, which the server has no need to.
+        named = self.reply_reader.named(dict(trained))
+        content = RecordDict({"": ArrayRecord({n: named[n] for n in updates.model if n in named})})
         try:
             arrays = records.read_arrays(content, updates.model)
         except records.BadReply as fault:
