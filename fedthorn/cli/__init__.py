@@ -10,7 +10,7 @@ import typer
 import typer.core
 
 from fedthorn import __version__
-from fedthorn.cli import audit, deploy, listing, reconstruct, report, run, study, sweep
+from fedthorn.cli import audit, check, deploy, listing, reconstruct, report, run, study, sweep
 from fedthorn.errors import FedthornError
 from fedthorn.experiments.launch.threads import yield_if_busy
 
@@ -24,6 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command("check")(check.check)
 app.command("run")(run.run)
 app.command("sweep")(sweep.sweep)
 app.add_typer(deploy.app, name="deploy")

@@ -1,0 +1,1 @@
+"""What runs inside a check's worker, beside the project's own code."""
