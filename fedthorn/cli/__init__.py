@@ -10,7 +10,18 @@ import typer
 import typer.core
 
 from fedthorn import __version__
-from fedthorn.cli import audit, check, deploy, listing, reconstruct, report, run, study, sweep
+from fedthorn.cli import (
+    audit,
+    check,
+    deploy,
+    listing,
+    privacy,
+    reconstruct,
+    report,
+    run,
+    study,
+    sweep,
+)
 from fedthorn.errors import FedthornError
 from fedthorn.experiments.launch.threads import yield_if_busy
 
@@ -28,6 +39,7 @@ app.command("check")(check.check)
 app.command("run")(run.run)
 app.command("sweep")(sweep.sweep)
 app.add_typer(deploy.app, name="deploy")
+app.add_typer(privacy.app, name="privacy")
 app.command("audit")(audit.audit)
 app.command("reconstruct")(reconstruct.reconstruct)
 app.command("study")(study.study)

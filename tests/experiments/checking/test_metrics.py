@@ -8,7 +8,11 @@ RISING, FALLING = {1: 0.1, 2: 0.2}, {1: 0.2, 2: 0.1}
 @pytest.mark.parametrize(
     ("keys", "wanted", "chosen"),
     [
-        ("evaluate:eval_acc server:loss server:accuracy_top3 server:accuracy", None, "server:accuracy"),
+        (
+            "evaluate:eval_acc server:loss server:accuracy_top3 server:accuracy",
+            None,
+            "server:accuracy",
+        ),
         ("server:loss evaluate:valAccuracy", None, "evaluate:valAccuracy"),
         ("train:train_acc evaluate:test_logloss", None, "evaluate:test_logloss"),
         ("train:loss evaluate:loss server:loss", "loss", "server:loss"),

@@ -26,7 +26,9 @@ def test_a_check_foretells_what_the_swap_does(name, check, tmp_path):
     after = check(projects.swapped(name, tmp_path), defense="project", **short)
     assert before.summary["strategy"] == "FedAvg"
     assert before.found["project", ATTACK]["outcome"] != "held"
-    assert before.found["thorn", ATTACK]["harm"] < (before.found["project", ATTACK]["harm"] or 9) / 3
+    assert (
+        before.found["thorn", ATTACK]["harm"] < (before.found["project", ATTACK]["harm"] or 9) / 3
+    )
     for attack in ("none", ATTACK):
         foretold = before.found["thorn", attack]["score"]
         assert after.found["project", attack]["score"] == approx(foretold, abs=0.01)

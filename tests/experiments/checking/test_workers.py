@@ -20,7 +20,12 @@ def measure(weights):
         os._exit(7)
     return {"error": float(np.abs(weights - 1).mean())}
 """
-HANGS = "def measure(weights):\n    while np.isnan(weights).any(): time.sleep(1)\n    return {'error': 1}"
+HANGS = """
+def measure(weights):
+    while np.isnan(weights).any():
+        time.sleep(1)
+    return {"error": 1}
+"""
 
 
 def command(project, *flags):
@@ -28,7 +33,16 @@ def command(project, *flags):
 
 
 def test_the_gate_exits_with_3_and_the_command_keeps_flower_offline(toy, tmp_path):
-    flags = ["--attack", "offline", "--attack", "nan", "--defense", "project", "--fail-above", "0.1"]
+    flags = [
+        "--attack",
+        "offline",
+        "--attack",
+        "nan",
+        "--defense",
+        "project",
+        "--fail-above",
+        "0.1",
+    ]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("FLWR_")}
     project, out = toy(DIES_OF_NAN), tmp_path / "out"
     done = subprocess.run(

@@ -3,8 +3,6 @@
 import json
 import os
 import shutil
-import sys
-import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path

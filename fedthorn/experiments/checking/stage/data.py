@@ -7,6 +7,7 @@ from typing import Any, NoReturn, cast
 
 import numpy as np
 import torch
+from flwr.app import Message
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -15,9 +16,8 @@ from fedthorn.attacks.backdoor.badnets import Backdoor
 from fedthorn.client_app.data_hook import Handler, handled_by
 from fedthorn.core.seeds import derive
 from fedthorn.errors import FedthornError, require
-from fedthorn.experiments.checking.stage.stops import NotTried, describe
 from fedthorn.experiments.checking.stage.apps import Nodes
-from flwr.app import Message
+from fedthorn.experiments.checking.stage.stops import NotTried, describe
 from fedthorn.tasks.task import Examples, Task
 from fedthorn.training.job import Job
 from fedthorn.training.recipe import Recipe

@@ -3,10 +3,7 @@
 import time
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack, nullcontext
-from pathlib import Path
-from typing import Any
 
 import torch
 from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
@@ -19,16 +16,15 @@ from fedthorn.client_app.data_hook import Handler, handled_by
 from fedthorn.core.seeds import derive
 from fedthorn.errors import FedthornError
 from fedthorn.experiments.checking.plays import Curve, Play, Record
-from fedthorn.experiments.checking.project import Copy, Project
 from fedthorn.experiments.checking.stage import apps, data, flower, observing
 from fedthorn.experiments.checking.stage.apps import FIRST_NODE, Nodes, category
 from fedthorn.experiments.checking.stage.defending import Guard, own_strategies_rehearsing
 from fedthorn.experiments.checking.stage.grid import InProcessGrid
 from fedthorn.experiments.checking.stage.rounds import Round, stated_round
 from fedthorn.experiments.checking.stage.sabotage import FAULTS, Fault, Poisoning
-from fedthorn.experiments.checking.stage.stops import Crash, NotTried, describe
 from fedthorn.experiments.checking.stage.staging import Stage
-from fedthorn.settings.check import CLEAN, PROJECT, CheckSettings
+from fedthorn.experiments.checking.stage.stops import Crash, NotTried, describe
+from fedthorn.settings.check import CLEAN, PROJECT
 from fedthorn.strategies import Defended
 
 
@@ -92,9 +88,7 @@ class Performance:
             config = dict(stage.run_config)
             context = Context(flower.RUN_ID, flower.SERVER_ID, {}, RecordDict(), config)
             try:
-                server_app(
-                    self.grid, context
-                )
+                server_app(self.grid, context)
             finally:
                 self.record.curves = {**self._reported, **observing.curves([*results, *histories])}
         final = [result.arrays for result in results[-1:]]
