@@ -58,8 +58,8 @@ def page(folder: OutputFolder) -> str:
 def _charts(rounds: Sequence[Row], settings: Mapping[str, Any]) -> list[Markup]:
     x = [int(row["round"]) for row in rounds]
 
-    def series(name: str, column: str) -> Series:
-        return Series(name, x, [number(row.get(column)) for row in rounds])
+    def series(name: str, column: str, twin: bool = False) -> Series:
+        return Series(name, x, [number(row.get(column)) for row in rounds], twin=twin)
 
     def chart(title: str, note: str, *lines: Series) -> Markup:
         return line_chart(title, lines, x_label="round", note=note, y_range=(0, 1))
@@ -68,8 +68,8 @@ def _charts(rounds: Sequence[Row], settings: Mapping[str, Any]) -> list[Markup]:
         "Accuracy",
         "The global model on the test set.",
         series("accuracy", "accuracy"),
+        series("balanced accuracy", "balanced_accuracy", twin=True),
         series("backdoor success", "backdoor_success"),
-        series("balanced accuracy", "balanced_accuracy"),
         series("worst class's recall", "worst_recall"),
     ) or line_chart(
         "Relative error",

@@ -17,14 +17,15 @@ FORMAT = 1
 FILE_NAME = "checkpoint.safetensors"
 
 
-def save(path: Path, state: Any) -> None:
+def save(path: Path | str, state: Any) -> None:
     """Store tensors, numbers, text, and lists or dicts of them. The old file outlives a failure."""
     tensors, structure = _pack(state)
     header = {"format": str(FORMAT), "state": structure}
-    write_tensors(path, tensors, {**header, checksums.KEY: checksums.of_tensors(tensors, header)})
+    header[checksums.KEY] = checksums.of_tensors(tensors, header)
+    write_tensors(Path(path), tensors, header)
 
 
-def load(path: Path, device: torch.device | str = "cpu") -> Any:
+def load(path: Path | str, device: torch.device | str = "cpu") -> Any:
     """Read what `save` stored. Tensors that were on an accelerator go to `device`."""
     file, header = _open(path)
     tensors = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
@@ -71,7 +72,7 @@ def write_tensors(
         raise FedthornError(f"cannot write {path}: {error}") from error
 
 
-def _open(path: Path) -> tuple[Any, dict[str, str]]:
+def _open(path: Path | str) -> tuple[Any, dict[str, str]]:
     try:
         file = safetensors.safe_open(path, "pt")
     except (OSError, safetensors.SafetensorError) as error:

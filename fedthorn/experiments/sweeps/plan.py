@@ -3,9 +3,8 @@
 import hashlib
 import json
 import re
-import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
+from functools import cache
 from typing import Any
 
 from fedthorn.aggregation import Updates
@@ -14,6 +13,7 @@ from fedthorn.attacks import Attack
 from fedthorn.catalog import ORACLE, Spec
 from fedthorn.core.layout import Layout
 from fedthorn.errors import FedthornError, require
+from fedthorn.experiments.sweeps import own_code
 from fedthorn.experiments.sweeps.layers import build_indices
 from fedthorn.experiments.sweeps.worker import PlannedRun
 from fedthorn.federation.federation import Federation, build_adversary, defense_of, pick_device
@@ -49,12 +49,14 @@ def plan(
         for settings in _distinct(everything, ATTACK)
     }
     fixed = {name for name in WHEREABOUTS if len({p.values.get(name) for p in points}) == 1}
+    digests = cache(own_code.digests)  # for this call alone, since a notebook outlives edits
     cells: list[Cell] = []
     orders: dict[str, PlannedRun] = {}
     for values, settings in points:
         facts = {name: value for name, value in _facts(settings).items() if name not in fixed}
         same = _essential(facts, oracle_keys[_pick(settings, ATTACK)])
-        name = _name({**same, "code": _own_code(same), "layers": list(layer_indices)})
+        code = [digest for module in _own_modules(same) for digest in digests(module)]
+        name = _name({**same, "code": code, "layers": list(layer_indices)})
         cells.append(Cell(values, _digest(facts), name))
         order = PlannedRun(
             name, _portable(settings, placement), layer_indices, placement.cpus_per_run
@@ -159,12 +161,10 @@ def _essential(facts: Mapping[str, Any], for_oracle: Mapping[str, Any]) -> dict[
     return {name: value for name, value in essential.items() if value is not None}
 
 
-def _own_code(facts: Mapping[str, Any]) -> list[str]:
-    """Digests of the user's modules that a run names, so that editing one replays its runs."""
+def _own_modules(facts: Mapping[str, Any]) -> list[str]:
+    """The user's modules that a run names. Editing their code replays it."""
     specs = [spec for name in NAMES if name in facts for spec in Spec.parse_all(facts[name])]
-    modules = [sys.modules.get(spec.name.partition(":")[0]) for spec in specs if ":" in spec.name]
-    files = filter(None, (getattr(module, "__file__", None) for module in modules))
-    return [hashlib.sha256(Path(file).read_bytes()).hexdigest() for file in files]
+    return [spec.name.partition(":")[0] for spec in specs if ":" in spec.name]
 
 
 def _portable(settings: RunSettings, placement: Placement) -> dict[str, Any]:

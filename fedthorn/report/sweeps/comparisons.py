@@ -131,7 +131,7 @@ class Comparison:
     ) -> Table:
         """A row for each defence and a column for each attack that has an entry."""
         defenses, attacks = ({key[part] for key in entries} for part in (0, 1))
-        ranked = [each.defense for each in (*self.standings, *self.group.contests)]
+        ranked = [each.defense for each in self.standings] + [d for d, _ in self._contests]
         columns = [each for each in dict.fromkeys(a for _, a in self._contests) if each in attacks]
         rows = [
             [Entry(defense), *(entries.get((defense, attack), Entry()) for attack in columns)]

@@ -104,10 +104,16 @@ def test_a_failed_run_is_reported_and_tried_again(own_code, tiny):
     assert not (folder.run(failure["run"]).path / "error.txt").exists()
 
 
-def test_editing_own_code_replays_its_runs_only(own_code, tiny):
+@pytest.mark.parametrize("edited", ["mine.py", "helpers/__init__.py", "helpers/scales.py"])
+def test_editing_own_code_replays_its_runs_only(own_code, tiny, edited):
+    (own_code / "helpers").mkdir()
+    (own_code / "helpers" / "__init__.py").write_text("from .scales import SCALE\n")
+    (own_code / "helpers" / "scales.py").write_text("import mine\nSCALE = 1\n")
+    with (own_code / "mine.py").open("a") as file:
+        file.write("def later():\n    import helpers\n")
     grid = {"defense": ["mine:Mean", "median"], "out": "out", "serial": True, **tiny}
     own, builtin = sweep(**grid).cells
-    with (own_code / "mine.py").open("a") as file:
+    with (own_code / edited).open("a") as file:
         file.write("# edited\n")
     folder = sweep(**grid)
     assert [cell.run in (own.run, builtin.run) for cell in folder.cells] == [False, True]
