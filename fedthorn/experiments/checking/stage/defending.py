@@ -12,27 +12,24 @@ from functools import wraps
 from typing import Any
 from unittest.mock import patch
 
-import torch
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from fedthorn.experiments.checking.stage import flower
 from fedthorn.experiments.checking.stage.rounds import Round, only_arrays
 from fedthorn.strategies import Defended
-from fedthorn.strategies.replies import records
 from fedthorn.strategies.wrapper import with_arrays
 
 
 class Guard:
     def __init__(self, defense: str, seed: int) -> None:
         self.strategy = Defended(defense, seed=seed)
-        self._whole: dict[str, torch.dtype] = {}
 
     @property
     def suspects(self) -> set[int]:
         return {*self.strategy.flagged, *self.strategy.dropped}
 
     def defend(self, round: Round, replies: Mapping[int, Message]) -> dict[int, Message]:
-        sent = self._with_counters_whole(round.sent())
+        sent = round.sent()
         self.strategy.weighted_by_key = key = round.count_key(replies)
         self.strategy.expect(round.number, sent, list(replies))
         counted = [_counted(reply, key) for reply in replies.values()]
@@ -57,16 +54,6 @@ class Guard:
             handed[node] = Message(content, reply_to=round.messages[node])
         return handed
 
-    def _with_counters_whole(self, sent: ArrayRecord) -> ArrayRecord:
-        """The project's mean turns integers into floats, which the swapped strategy would not."""
-        arrays = dict(sent)
-        for name, values in records.to_model(sent).items():
-            if not (values.is_floating_point() or values.is_complex()):
-                self._whole[name] = values.dtype
-            elif name in self._whole:
-                arrays[name] = Array(values.round().to(self._whole[name]))
-        return ArrayRecord(arrays)
-
 
 @contextmanager
 def own_strategies_rehearsing(seed: int, stand_down: bool) -> Iterator[None]:
@@ -79,6 +66,7 @@ def own_strategies_rehearsing(seed: int, stand_down: bool) -> Iterator[None]:
     @wraps(original)
     def initialize(self: Defended, defense: Any, **keywords: Any) -> None:
         keywords.pop("out", None)
+        keywords.pop("checkpoint", None)
         if keywords.get("seed") is None:
             keywords["seed"] = seed
         if stand_down:

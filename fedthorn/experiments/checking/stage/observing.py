@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
+import numpy as np
 from flwr.app import ArrayRecord, Message
 from flwr.server import History
 from flwr.serverapp.strategy import Result
 
 from fedthorn.experiments.checking.plays import Curve
 from fedthorn.experiments.checking.stage.rounds import COUNT_KEYS
-from fedthorn.strategies.replies import records
+from fedthorn.strategies.replies.arrays import BadReply, decode
 
 Point = tuple[str, int, Any]
 """A metric's `SOURCE:NAME`, a round and a value."""
@@ -48,8 +49,8 @@ def means(replies: Iterable[Message]) -> dict[str, float | None]:
 
 def all_finite(models: Iterable[ArrayRecord]) -> bool:
     try:
-        return all(records.view(each).isfinite().all() for m in models for each in m.values())
-    except records.BadReply:  # not numbers, so nothing to overflow
+        return all(np.isfinite(decode(each)).all() for m in models for each in m.values())
+    except BadReply:  # not numbers, so nothing to overflow
         return True
 
 

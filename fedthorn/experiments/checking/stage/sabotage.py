@@ -1,9 +1,12 @@
 """What faulty and malicious nodes make of their training replies."""
 
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
+from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, MetricRecord
+from numpy.typing import NDArray
 
 from fedthorn.aggregation import build_defense
 from fedthorn.attacks import Adversary
@@ -13,8 +16,8 @@ from fedthorn.experiments.checking.stage.rounds import Round, only_arrays
 from fedthorn.experiments.checking.stage.stops import NotTried
 from fedthorn.strategies import Defended
 from fedthorn.strategies.adversaries.forging import Forger
-from fedthorn.strategies.replies import records
-from fedthorn.strategies.replies.unnamed import StatisticKeys
+from fedthorn.strategies.replies.arrays import BadReply, decode_all
+from fedthorn.strategies.replies.reader import Reader
 from fedthorn.strategies.wrapper import with_arrays
 
 NO_WEIGHTS = "its replies hold no floating-point weights, as with trees or secure aggregation"
@@ -74,7 +77,7 @@ class Fault:
 
 
 class Poisoning:
-    """An adversary at work on the arrays that replies share with the global model."""
+    """An adversary that controls `nodes`."""
 
     def __init__(self, attack: str, nodes: Collection[int], seed: int) -> None:
         self.adversary = Adversary.named(attack, sorted(nodes))
@@ -83,7 +86,7 @@ class Poisoning:
             not any(each.modifiers.rejoin for each in self.adversary.coalitions),
             "Flower assigns node ids, so rejoin works only in `fedthorn run`",
         )
-        self._names: StatisticKeys | None = None
+        self._reader = Reader()
 
     @property
     def alters_training(self) -> bool:
@@ -93,43 +96,23 @@ class Poisoning:
         """The replies that change. An adaptive attack studies `defended`, or else a plain mean."""
         replies = {node: reply for node, reply in replies.items() if reply.has_content()}
         attackers = [node for node in replies if self.adversary.attacking(node, round.number)]
-        sent = round.sent()
-        self._names = self._names or StatisticKeys(records.to_model(sent))
         if not attackers:
             return {}
-        shared = [name for name in _weights(replies[attackers[0]]) if name in sent]
-        forger = Forger(_part(sent, shared), round.count_key(replies), self._names)
-        seen = {
-            node: with_arrays(replies[node], _part(only_arrays(replies[node]), shared))
-            for node in (replies if self.adversary.sees_honest_updates else attackers)
-        }
-        defense = (
-            defended.aggregator.defense if defended else build_defense("fedavg", published=True)
+        _weights(replies[attackers[0]])
+        forger = Forger(round.sent(), round.count_key(replies), self._reader)
+        visible = replies if self.adversary.sees_honest_updates else attackers
+        seen = forger.gather({node: replies[node] for node in visible}, round.number)
+        mean = build_defense("fedavg", published=True)
+        forgeries = self.adversary.forge(
+            seen, len(replies), defended.aggregator.defense if defended else mean
         )
-        forgeries = self.adversary.forge(forger.gather(seen, round.number), len(replies), defense)
-        forged = {node: forger.forged(seen[node], each) for node, each in forgeries.items()}
-        return {
-            node: with_arrays(
-                reply, ArrayRecord({**only_arrays(replies[node]), **only_arrays(reply)})
-            )
-            for node, reply in forged.items()
-        }
+        return {node: forger.forged(replies[node], each) for node, each in forgeries.items()}
 
 
-def _weights(reply: Message) -> dict[str, np.typing.NDArray[np.generic]]:
-    try:
-        model = records.to_model(only_arrays(reply))
-    except records.BadReply:
-        model = {}
-    weights = {
-        n: each.numpy()
-        for n, each in model.items()
-        if each.is_floating_point() or each.is_complex()
-    }
-    if not weights:
-        raise NotTried(NO_WEIGHTS)
-    return weights
-
-
-def _part(arrays: ArrayRecord, names: Collection[str]) -> ArrayRecord:
-    return ArrayRecord({name: arrays[name] for name in names if name in arrays})
+def _weights(reply: Message) -> dict[str, NDArray[Any]]:
+    """A reply's floating-point arrays, without which there is nothing to spoil."""
+    with suppress(BadReply):
+        arrays = decode_all(only_arrays(reply))
+        if weights := {name: each for name, each in arrays.items() if each.dtype.kind in "fc"}:
+            return weights
+    raise NotTried(NO_WEIGHTS)
