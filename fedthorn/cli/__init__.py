@@ -38,6 +38,7 @@ app = typer.Typer(
 app.command("check")(check.check)
 app.command("run")(run.run)
 app.command("sweep")(sweep.sweep)
+app.command("suite")(suite.suite)
 app.add_typer(deploy.app, name="deploy")
 app.add_typer(privacy.app, name="privacy")
 app.command("audit")(audit.audit)

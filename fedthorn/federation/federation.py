@@ -17,6 +17,7 @@ from fedthorn.catalog import MODELS, TASKS, Spec
 from fedthorn.core.layout import Model
 from fedthorn.core.seeds import derive, stream, torch_seeded
 from fedthorn.errors import FedthornError, require
+from fedthorn.federation.limits import bounded_network
 from fedthorn.federation.scoring import SCORES, score_classes, score_values
 from fedthorn.federation.sharing import share_out, with_test_rows
 from fedthorn.settings.federation import RunSettings
@@ -150,7 +151,7 @@ class Federation:
 
     def _build_network(self) -> nn.Module:
         name = str(self.settings.model)
-        with torch_seeded(derive(self.settings.seed, "model")):
+        with torch_seeded(derive(self.settings.seed, "model")), bounded_network(name, self.device):
             network = MODELS.build(name, shape=self.task.shape, classes=self.task.classes)
         require(isinstance(network, nn.Module), f"{name} must return a torch.nn.Module")
         require(list(network.parameters()), f"{name} has no parameters to train")
@@ -194,10 +195,18 @@ def build_adversary(settings: RunSettings) -> Adversary:
 
 def pick_device(name: str) -> torch.device:
     if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if name != "cpu" else []
     present = ["cpu", *(["cuda"] if gpus else []), *gpus]
     require(name in present, f"there is no device {name!r} here, only {', '.join(present)}")
+    try:  # A GPU is counted even if its driver is too old, or PyTorch has no kernels for it.
+        torch.ones(1, device=name).add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0]
+        raise FedthornError(
+            f"PyTorch {torch.__version__} cannot use {name} ({cause}): install a build that suits "
+            "this GPU and its driver, or set device = cpu"
+        ) from error
     return torch.device(name)
 
 

@@ -19,7 +19,7 @@ from fedthorn.settings.federation import NO_DEFENSE, RunSettings
 
 BASELINES = (NO_DEFENSE, ORACLE)
 
-_load_once = cache(load_task)
+load_once = cache(load_task)
 
 
 @dataclass(frozen=True)
@@ -54,9 +54,9 @@ def play(scenario: Scenario, seed: int, defense: str, **overrides: Any) -> Resul
     """Play the run that `fedthorn run` would, with any more settings, and keep no folder."""
     with tempfile.TemporaryDirectory(prefix="fedthorn-suite-") as scratch:
         own = {"seed": seed, "defense": defense, "out": Path(scratch)}
-        sparse = {"evaluate-every": RunSettings.of(scenario.settings).rounds}
-        settings = RunSettings.of(sparse, scenario.settings, overrides, own)
-        federation = Federation(settings, loaded=_load_once(settings.task, settings.data_dir))
+        usual = {"device": "cpu", "evaluate-every": RunSettings.of(scenario.settings).rounds}
+        settings = RunSettings.of(usual, scenario.settings, overrides, own)
+        federation = Federation(settings, loaded=load_once(settings.task, settings.data_dir))
         try:
             folder = Run(federation, LocalEngine(federation)).play()
         except FedthornError as error:
