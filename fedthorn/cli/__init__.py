@@ -20,6 +20,7 @@ from fedthorn.cli import (
     report,
     run,
     study,
+    suite,
     sweep,
 )
 from fedthorn.errors import FedthornError

@@ -69,9 +69,8 @@ def verdict_tables(summary: Row) -> list[Table]:
         rows = []
         for criterion, found in _grouped(verdicts, lambda row: row["criterion"]).items():
             cells = {row["defense"]: _verdict(row) for row in found}
-            named = Entry(criterion, note=found[0]["promise"].lower())
             limit = Entry(_figure(found[0]["limit"]))
-            rows.append([named, limit, *(cells.get(each, Entry()) for each in defenses)])
+            rows.append([Entry(criterion), limit, *(cells.get(each, Entry()) for each in defenses)])
         note = f"{plural(len(played), 'scenario')}. A figure past its limit names the worst."
         tables.append(Table(part, title, note, ["Criterion", "At most", *defenses], rows))
     return tables

@@ -42,9 +42,9 @@ CRITERIA = (
     Criterion(NO_HARM, "False flags, worst", "false_flags", max, 0.03),
     Criterion(NEVER_WORSE, "Under FedAvg, worst", "under_fedavg", max, 0.02),
     Criterion(NEVER_WORSE, "Under the oracle, worst", "under_oracle", max, 0.04),
-    Criterion(NEVER_WORSE, "Backdoor success over FedAvg's, worst", "backdoor_excess", max, 0.02),
+    Criterion(NEVER_WORSE, "Backdoor over FedAvg's, worst", "backdoor_excess", max, 0.02),
     Criterion(NEVER_WORSE, "Runs that it refused", "refused", sum, 0),
-    Criterion(CULPRIT, "Rounds of a costly fault unflagged, worst", "missed", max, 0.2),
+    Criterion(CULPRIT, "Costly fault unflagged, worst", "missed", max, 0.2),
     Criterion(CULPRIT, "Low weights with no reason", "unexplained", sum, 0),
 )
 
