@@ -51,7 +51,7 @@ def site_mod(message: Message, context: Context, call_next: ClientAppCallable) -
             return colluder.forge(message, reply.content)
         return reply
     except Exception as error:
-        if "data" not in context.node_config:
+        if not {"data", "data-dir"} & context.node_config.keys():
             raise
         # Flower would send the server the error's text, which may quote the site's rows.
         logger.exception("Training failed. The server is told only that it did")

@@ -53,6 +53,8 @@ def add_site(folder: Path) -> Path:
     site = topology.site_names[-1]
     trust = {layout.AUTHORITY: (folder / LINK / layout.AUTHORITY).read_bytes()}
     _add_site(folder, topology, site, trust)
+    for home in filter(Path.is_dir, map(folder.joinpath, topology.site_names)):
+        (home / layout.PRIVACY).mkdir(exist_ok=True)  # the new compose file mounts it for all
     _describe(folder, topology)
     return folder / site
 

@@ -99,7 +99,9 @@ def node_config() -> dict[str, Any]:
     for key in config.keys() & {"data", "data-dir"}:
         config[key] = str(Path(config[key]).absolute())
         require(Path(config[key]).exists(), f"node.toml names {config[key]}, which is not there")
-    lasting = layout.PRIVACY if layout.PRIVACY.is_dir() else STATE
+    # A bundle made before it had that folder keeps its account in the state volume, for good.
+    begun = (STATE / account_name()).exists()
+    lasting = layout.PRIVACY if layout.PRIVACY.is_dir() and not begun else STATE
     account = SitePrivacy.at(config, {}).account or lasting / account_name()
     config["privacy-account"] = str(account.absolute())
     if device := os.environ.get(layout.DEVICE_VARIABLE):

@@ -8,11 +8,20 @@ import pandas as pd
 
 from fedthorn.errors import FedthornError
 from fedthorn.tables.table import Table
-from fedthorn.tasks.datasets.sources import fetch
+from fedthorn.tasks.datasets.sources import Download, fetch
 
 UCI = "https://archive.ics.uci.edu/ml/machine-learning-databases"
-SEAPHE = "http://www.seaphe.org/databases/FOIA/lawschs1_1.dta"
+TABLEAK = (
+    "https://raw.githubusercontent.com/eth-sri/tableak/eb0c505dee0ced5345e9dcb10be68320d8901c2f"
+)
+"""Keeps a copy of the admissions file, since Project SEAPHE's own site is gone."""
 LSAC = "https://raw.githubusercontent.com/tailequy/fairness_dataset/main/experiments/data"
+CHECKSUMS = {
+    "adult.data": "5b00264637dbfec36bdeaab5676b0b309ff9eb788d63554ca0a249491c86603d",
+    "adult.test": "a2a9044bc167a35b2361efbabec64e89d69ce82d9790d2980119aac5fd7e9c05",
+    "german.data": "b21f3d81db8071257d5ff1deaeba1fd4303b62712e6fcc9715c7a86202cb5871",
+    "law_school_clean.csv": "23c1b173f3480beb7afc4957b107a9917dfc4a8dc9d87ea6034ec35222152452",
+}
 TRAIN_SHARE = 0.8
 SPLIT_SEED = 42
 
@@ -70,8 +79,14 @@ def _german(data_dir: Path | None) -> Table:
 
 def _lawschool(data_dir: Path | None) -> Table:
     """Project SEAPHE's admissions file, without its incomplete rows and derived columns."""
+    name = "lawschs1_1.dta"
+    download = Download(f"{TABLEAK}/datasets/Lawschool/{name}", _read_lawschool)
+    return _read_lawschool(fetch("lawschool", [name, f"{name}.gz"], download, data_dir))
+
+
+def _read_lawschool(path: Path) -> Table:
     categories = ["race", "resident", "college", "year", "gender"]
-    rows = pd.read_stata(_find("lawschool", "lawschs1_1.dta", SEAPHE, data_dir))
+    rows = pd.read_stata(path)
     rows = rows[["lsat", "gpa", *categories, "admit"]].replace("", np.nan).dropna()
     return _split(_with_categories(rows, *categories), "admit", {0: "rejected", 1: "admitted"})
 
@@ -94,7 +109,7 @@ TABLES: dict[str, Callable[[Path | None], Table]] = {
 
 
 def _find(folder: str, name: str, url: str, data_dir: Path | None) -> Path:
-    return fetch(folder, [name, f"{name}.gz"], url, data_dir)
+    return fetch(folder, [name, f"{name}.gz"], Download(url, f"sha256:{CHECKSUMS[name]}"), data_dir)
 
 
 def _with_categories(rows: pd.DataFrame, *coded: str) -> pd.DataFrame:

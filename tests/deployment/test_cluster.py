@@ -16,6 +16,7 @@ import pandas as pd
 import pytest
 from safetensors.torch import load_file
 
+from fedthorn.client_app.privacy_account import Account
 from fedthorn.deployment import bundles, control, keys
 from fedthorn.deployment.topology import Topology
 from fedthorn.errors import FedthornError
@@ -225,3 +226,22 @@ def test_a_restart_admits_an_added_key_and_revokes_a_deleted_one(operator, tmp_p
     bundles.add_site(tmp_path)
     (tmp_path / "server/superlink/nodes/site-0.pub").unlink()
     assert admitted() == ["site-1", "site-2"]
+
+
+@pytest.mark.slow
+def test_a_sites_budget_outlasts_its_run_and_its_state_volume(operator, tmp_path):
+    folder = tmp_path / "deployment"
+    bundles.create(folder, Topology(port=free_port(), sites=1))
+    (folder / "site-0/node/node.toml").write_text("privacy-epsilon = 2\n")
+    cluster, reasons = operator(folder), []
+    for out in (tmp_path / "first", tmp_path / "second"):
+        with cluster.up() as runner:
+            assert runner.stdout.readline().startswith("Up:")
+            cluster.wait_until(lambda: cluster.online() == {"site-0"}, pause=2)
+            flags = ("--rounds=1", "--local-epochs=1", "--batch-size=512", "--defense=fedavg")
+            cluster.start("run", *flags, "--out", out).communicate()
+        reasons.append(OutputFolder(out).rows("clients")[0]["reason"])
+        shutil.rmtree(cluster.home("site-0") / "state")
+    assert not reasons[0]
+    assert "budget (epsilon = 2) is spent" in reasons[1]
+    assert 1.98 <= Account.read(folder / "site-0/privacy/privacy-account.json").epsilon <= 2

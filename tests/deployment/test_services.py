@@ -32,6 +32,11 @@ def test_the_privacy_account_lies_in_the_bundle_or_else_in_the_state_volume(bund
     assert Path(services.node_config()["privacy-account"]).parent == Path("state").absolute()
 
 
+def test_an_account_begun_in_the_state_volume_is_never_left_behind(bundle):
+    (begun := Path("state/privacy-account.json").absolute()).touch()
+    assert services.node_config()["privacy-account"] == str(begun)
+
+
 def test_a_misspelt_protection_stops_the_node_as_it_starts(bundle):
     (bundle / "node" / "node.toml").write_text("privacy-epsilom = 1")
     with pytest.raises(FedthornError, match="did you mean 'epsilon'"):

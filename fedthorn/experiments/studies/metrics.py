@@ -15,18 +15,25 @@ class Confusion(NamedTuple):
 
 
 def confusion(labels: Integers, predicted: Integers) -> Confusion:
-    return Confusion(*np.bincount(2 * labels + predicted, minlength=4).tolist())
+    from sklearn.metrics import confusion_matrix
+
+    return Confusion(*confusion_matrix(labels, predicted, labels=[0, 1]).ravel().tolist())
 
 
 def rates(counts: Confusion) -> dict[str, float | None]:
     """The counts, with accuracy, precision, recall, specificity and F1. None is 0 out of 0."""
-    tn, fp, fn, tp = counts
-    fractions = {
-        "accuracy": (tp + tn, sum(counts)),
-        "precision": (tp, tp + fp),
-        "recall": (tp, tp + fn),
-        "specificity": (tn, tn + fp),
-        "f1": (2 * tp, 2 * tp + fp + fn),
+    from sklearn.metrics import accuracy_score, precision_recall_fscore_support
+
+    cells = [0, 0, 1, 1], [0, 1, 0, 1]  # each count's label and prediction
+    precision, recall, f1, _ = precision_recall_fscore_support(
+        *cells, sample_weight=counts, zero_division=np.nan
+    )
+    shares = {
+        "accuracy": accuracy_score(*cells, sample_weight=counts),
+        "precision": precision[1],
+        "recall": recall[1],
+        "specificity": recall[0],
+        "f1": f1[1],
     }
-    shares = {name: part / whole if whole else None for name, (part, whole) in fractions.items()}
-    return {**shares, **counts._asdict()}
+    defined = {name: None if np.isnan(share) else float(share) for name, share in shares.items()}
+    return {**defined, **counts._asdict()}

@@ -1,6 +1,7 @@
-"""CIFAR-10 and CIFAR-100 (Krizhevsky, 2009), from Parquet files as Hugging Face serves them."""
+"""CIFAR-10 and CIFAR-100 (Krizhevsky, 2009), from the authors' archives or from Parquet files."""
 
 import io
+import tempfile
 from collections.abc import Sequence
 from functools import cache, partial
 from pathlib import Path
@@ -9,11 +10,23 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedthorn.tasks.datasets.sources import Source, decoded, fetch_all
+from fedthorn.tasks.datasets.sources import (
+    Download,
+    Source,
+    decoded,
+    fetch,
+    fetch_all,
+    require_checksum,
+)
 from fedthorn.tasks.task import Examples, Task
 from fedthorn.training.recipe import Recipe
 
-URL = "https://huggingface.co/datasets/uoft-cs/"
+URL = "https://www.cs.toronto.edu/~kriz/"
+ARCHIVES = {
+    "cifar10": ("cifar-10-python.tar.gz", "md5:c58f30108f718f92721af3b95e74349a"),
+    "cifar100": ("cifar-100-python.tar.gz", "md5:eb9058c3a382ffc7106e4002c42a8d85"),
+}
+"""These and the address are torchvision's, written out because it is slow to import."""
 SPLITS = ("train", "test")
 RECIPES = {
     "vgg11": Recipe(local_epochs=3, batch_size=16, learning_rate=0.01),
@@ -23,13 +36,13 @@ Channels = tuple[float, float, float]
 
 
 def cifar10(data_dir: Path | None = None) -> Task:
-    train, test = _load("cifar10", "plain_text", "label", data_dir)
+    train, test = _load("cifar10", "label", data_dir)
     prepare = partial(_standardise, mean=(0.4914, 0.4822, 0.4465), std=(0.2023, 0.1994, 0.2010))
     return Task(train, test, 10, RECIPES, prepare)
 
 
 def cifar100(data_dir: Path | None = None) -> Task:
-    train, test = _load("cifar100", "cifar100", "fine_label", data_dir)
+    train, test = _load("cifar100", "fine_label", data_dir)
     prepare = partial(_standardise, mean=(0.5, 0.5, 0.5), std=(0.5, 0.5, 0.5))
     return Task(train, test, 100, {"resnet18": RECIPES["resnet18"]}, prepare)
 
@@ -44,14 +57,28 @@ def _in_pixels(channels: Channels, device: torch.device) -> Tensor:
     return 255 * torch.tensor(channels, device=device).view(3, 1, 1)
 
 
-def _load(dataset: str, subset: str, label: str, data_dir: Path | None) -> list[Examples]:
-    sources = []
-    for split in SPLITS:
-        name = f"{split}-00000-of-00001.parquet"
-        url = f"{URL}{dataset}/resolve/main/{subset}/{name}"
-        sources.append(Source([name, f"{split}-?????-of-?????.parquet"], url))
-    found = fetch_all(dataset, sources, data_dir)
+def _load(dataset: str, label: str, data_dir: Path | None) -> list[Examples]:
+    archive, checksum = ARCHIVES[dataset]
+    shards = [f"{split}-?????-of-?????.parquet" for split in SPLITS]
+    path = fetch(dataset, [archive, shards[-1]], Download(URL + archive, checksum), data_dir)
+    if path.name == archive:
+        data = decoded(dataset, [path], lambda: _read_archive(dataset, path))
+        return [Examples(data[f"{split}_x"], data[f"{split}_y"]) for split in SPLITS]
+    sources = [Source([name.replace("?????-of-?????", "00000-of-00001"), name]) for name in shards]
+    found = fetch_all(dataset, sources, path.parent)
     return [_split(dataset, _every_shard(dataset, path), label) for path in found]
+
+
+def _read_archive(dataset: str, path: Path) -> dict[str, Tensor]:
+    require_checksum(path, ARCHIVES[dataset][1])  # it holds pickles, so no other file is opened
+    from torchvision import datasets
+
+    with tempfile.TemporaryDirectory() as folder:
+        datasets.utils.extract_archive(path, folder)
+        kind = datasets.CIFAR10 if dataset == "cifar10" else datasets.CIFAR100
+        parts = {split: kind(folder, train=split == "train") for split in SPLITS}
+    pixels = {f"{s}_x": torch.from_numpy(p.data).permute(0, 3, 1, 2) for s, p in parts.items()}
+    return pixels | {f"{split}_y": torch.tensor(part.targets) for split, part in parts.items()}
 
 
 def _every_shard(dataset: str, one: Path) -> list[Path]:

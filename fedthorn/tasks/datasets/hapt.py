@@ -7,12 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedthorn.tasks.datasets.sources import decoded, fetch
+from fedthorn.tasks.datasets.sources import Download, decoded, fetch
 from fedthorn.tasks.task import Examples, Task
 from fedthorn.training.recipe import Recipe
 
 NAME = "smartphone+based+recognition+of+human+activities+and+postural+transitions.zip"
-URL = f"https://archive.ics.uci.edu/static/public/341/{NAME}"
+DOWNLOAD = Download(
+    f"https://archive.ics.uci.edu/static/public/341/{NAME}",
+    "sha256:4ac4ae064227c07045a99551876b54d204837e995e298b6488559e209b3deb09",
+)
 ACTIVITIES = 6
 """The labels above this are transitions between postures, which are left out."""
 TEST_SUBJECTS = (2, 4, 9, 10, 12, 13, 18, 20, 24)
@@ -26,7 +29,7 @@ RECIPES = {"mlp": Recipe(local_epochs=3, batch_size=16, learning_rate=0.05)}
 
 def hapt(data_dir: Path | None = None, raw: bool = False) -> Task:
     """Windows of 2.56 s as spectral features or, with `raw`, as 6 × 128 sensor readings."""
-    path = fetch("uci_hapt", ["hapt.zip", "hapt_raw.zip", NAME], URL, data_dir)
+    path = fetch("uci_hapt", ["hapt.zip", "hapt_raw.zip", NAME], DOWNLOAD, data_dir)
     data = decoded("hapt", [path], lambda: _read_windows(path))
     x, y, subjects = data["x"] if raw else _features(data["x"]), data["y"], data["subjects"]
     test = torch.isin(subjects, torch.tensor(TEST_SUBJECTS))

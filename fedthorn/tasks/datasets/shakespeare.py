@@ -11,12 +11,16 @@ import torch
 from torch import Tensor
 
 from fedthorn.errors import require
-from fedthorn.tasks.datasets.sources import decoded, fetch
+from fedthorn.tasks.datasets.sources import Download, decoded, fetch
 from fedthorn.tasks.task import Examples, Task
 from fedthorn.training.recipe import Recipe
 
-URL = "https://www.gutenberg.org/files/100/old/old/1994-01-100.zip"
-NAMES = ("1994-01-100.zip", "100.txt", "pg100.txt", "pg100.txt.gz")
+URL = (
+    "https://raw.githubusercontent.com/riccardomurri/pyspark-intro-course/"
+    "5330a47cc628915348f985939556585212da7888/data/shakespeare.txt.gz"
+)
+"""A copy, at a fixed commit, of the edition of 1994, which Project Gutenberg has withdrawn."""
+NAMES = ("shakespeare.txt.gz", "1994-01-100.zip", "100.txt", "pg100.txt", "pg100.txt.gz")
 ALPHABET = f"\n !\"&'(),-.{string.digits}:;>?{string.ascii_uppercase}[]{string.ascii_lowercase}}}"
 """LEAF's 80 characters."""
 CONTEXT = 80
@@ -40,7 +44,7 @@ def shakespeare(data_dir: Path | None = None, stride: int = 5) -> Task:
     The last tenth of a role's text is for testing, and shares no character with the rest.
     """
     require(stride >= 1, f"shakespeare's stride must be at least 1, not {stride}")
-    path = fetch("shakespeare", NAMES, URL, data_dir)
+    path = fetch("shakespeare", NAMES, Download(URL, _read_roles), data_dir)
     data = decoded("shakespeare", [path], lambda: _read_roles(path))
     texts = data["characters"].split(data["lengths"].tolist())
     parts = [text.tensor_split([round((1 - TEST_SHARE) * len(text))]) for text in texts]

@@ -5,6 +5,8 @@ import http.client
 import logging
 import os
 import shutil
+import struct
+import tempfile
 import urllib.request
 import zipfile
 import zlib
@@ -23,19 +25,29 @@ logger = logging.getLogger(__name__)
 DOWNLOAD_TIMEOUT = 30
 DECODED_FORMAT = 1
 """Part of each cached file's key. Raise it whenever a decoder's output changes."""
-DAMAGE = (OSError, EOFError, LookupError, ValueError, zipfile.BadZipFile, zlib.error)
+DAMAGE = (OSError, EOFError, LookupError, ValueError, struct.error, zipfile.BadZipFile, zlib.error)
+
+
+class Download(NamedTuple):
+    """A file's address, and how to know that what came from there is that file."""
+
+    url: str
+    check: str | Callable[[Path], object]
+    """Its checksum, as `sha256:hex`. If none is known, a reader that fails on any other file."""
 
 
 class Source(NamedTuple):
     """A file: the names or glob patterns it may go by, and where to download it."""
 
     names: Sequence[str]
-    url: str | None = None
+    download: Download | None = None
 
 
-def fetch(dataset: str, names: Sequence[str], url: str | None, data_dir: Path | None) -> Path:
+def fetch(
+    dataset: str, names: Sequence[str], download: Download | None, data_dir: Path | None
+) -> Path:
     """`fetch_all` for a dataset of one file."""
-    return fetch_all(dataset, [Source(names, url)], data_dir)[0]
+    return fetch_all(dataset, [Source(names, download)], data_dir)[0]
 
 
 def fetch_all(dataset: str, sources: Sequence[Source], data_dir: Path | None) -> list[Path]:
@@ -54,19 +66,19 @@ def fetch_all(dataset: str, sources: Sequence[Source], data_dir: Path | None) ->
 
     def advice() -> str:
         missing = [source for source in sources if not find(source)]
-        files = [names[0] + (f" (from {url})" if url else "") for names, url in missing]
+        files = [names[0] + (f" (from {at.url})" if at else "") for names, at in missing]
         return f"put {', '.join(files)} in {folder}"
 
     paths = []
     for source in sources:
         path = find(source)
         if path is None:
-            if data_dir is not None or source.url is None:
+            if data_dir is not None or source.download is None:
                 raise FedthornError(f"{dataset} is missing a file: {advice()}")
             path = folder / source.names[0]
             try:
-                _download(source.url, path)
-            except (OSError, http.client.HTTPException) as error:
+                _download(source.download, path)
+            except (*DAMAGE, http.client.HTTPException) as error:
                 raise FedthornError(f"cannot download {dataset} ({error}): {advice()}") from error
         paths.append(path)
     return paths
@@ -99,13 +111,35 @@ def decoded(
     return tensors
 
 
-def _download(url: str, target: Path) -> None:
+def require_checksum(path: Path, checksum: str) -> None:
+    algorithm, _, expected = checksum.partition(":")
+    with path.open("rb") as file:
+        found = hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False))
+    if found.hexdigest() != expected:
+        raise ValueError(f"its {algorithm} is {found.hexdigest()}, and should be {expected}")
+
+
+def _download(download: Download, target: Path) -> None:
+    """Only a file that has passed its check enters the cache.
+
+    torchvision's `download_url` has no timeout, falls back to plain HTTP and keeps a bad file.
+    """
     target.parent.mkdir(parents=True, exist_ok=True)
-    with (
-        urllib.request.urlopen(url, timeout=DOWNLOAD_TIMEOUT) as response,
-        replacing(target) as partial,
-        partial.open("wb") as file,
-    ):
-        shutil.copyfileobj(response, file)
-        if response.length:
-            raise ConnectionError(f"the transfer ended {response.length} bytes early")
+    with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+        arrived = Path(folder, target.name)  # under its own name, which tells a reader its format
+        with (
+            urllib.request.urlopen(download.url, timeout=DOWNLOAD_TIMEOUT) as response,
+            arrived.open("wb") as file,
+        ):
+            shutil.copyfileobj(response, file)
+            if response.length:
+                raise ConnectionError(f"the transfer ended {response.length} bytes early")
+        try:
+            if callable(download.check):
+                download.check(arrived)
+            else:
+                require_checksum(arrived, download.check)
+        except DAMAGE as error:
+            raise ValueError(f"another file came instead: {error}") from error
+        with replacing(target) as partial:
+            arrived.replace(partial)

@@ -142,8 +142,8 @@ def test_hapt_windows_stay_inside_segments_and_subjects_on_one_side(tmp_path):
 
 FILES = {
     "fashion-mnist": list(fashion_mnist.FILES.values()),
-    "cifar10": ["train-00000-of-00001.parquet", "test-00000-of-00001.parquet"],
-    "shakespeare": ["1994-01-100.zip"],
+    "cifar10": ["cifar-10-python.tar.gz"],
+    "shakespeare": ["shakespeare.txt.gz"],
     "harbox": ["large_scale_HARBox.zip"],
     "hapt": ["hapt.zip"],
 }

@@ -58,6 +58,8 @@ class SignGuard(Defense):
 
 def largest_cluster(points: Tensor) -> Tensor:
     """Mean shift with a flat kernel, from every point at once. Points out of reach join none."""
+    # scikit-learn's shifts one point at a time, and takes 175 times as long for 32 clients:
+    # `python -m benchmarks mean_shift`. The tests hold this one to its clusters.
     neighbours = max(1, int(BANDWIDTH_QUANTILE * len(points)))
     bandwidth = _distances(points, points).kthvalue(neighbours).values.mean()
     if bandwidth == 0:  # three clients or fewer, or nothing to tell them apart
