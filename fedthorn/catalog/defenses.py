@@ -46,6 +46,7 @@ STAGES = Registry(
         "arc": "fedthorn.aggregation.stages.arc:ARC",
         "nnm": "fedthorn.aggregation.stages.nnm:NNM",
         "bucketing": "fedthorn.aggregation.stages.bucketing:Bucketing",
+        "trigger-test": "fedthorn.aggregation.trigger_test.stage:TriggerFilter",
     },
 )
 
