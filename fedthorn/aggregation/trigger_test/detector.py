@@ -18,7 +18,7 @@ NARROWEST = 4
 """The fewest inputs that a trigger spans. Fewer are taken for rare categories."""
 
 # These only limit the work.
-COHORT, ROWS, COLUMNS, VALUES, REMEMBERED = 64, 64, 384, 2**18, 8
+COHORT, ROWS, COLUMNS, VALUES, REMEMBERED = 64, 32, 384, 2**18, 8
 FEWEST_CLIENTS, FEWEST_ROWS = 3, 3
 
 ALONE = "it wires an input pattern that no other client has to one output, as a backdoor does"
@@ -99,10 +99,9 @@ class TriggerTest(Stateful):
         found, responses, loud = sketch.unfold(found[order]) * scales, responses[order], loud[order]
         if self.directions:
             known = torch.stack(self.directions)
-            recalled = torch.einsum("jod,sd->sjo", balanced, known / scales)
+            recalled = (balanced @ (known / scales).T).permute(2, 0, 1)
             loud = torch.cat([loud, _loud(recalled, pushes, biases)])
             found, responses = torch.cat([found, known]), torch.cat([responses, recalled])
-        self._remember(found[: len(order)].flip(0))
 
         quiet = ~loud.any(0)
         if n / 2 < quiet.sum() < n:
@@ -110,13 +109,16 @@ class TriggerTest(Stateful):
         own = evidence.spikes(whitened)
         excess = own.first / upper_median(own.first)
         others = (_witnesses(pushes, pushes) & quiet).fill_diagonal_(False)
-        answerable = (excess > 1) & others.any(1) & ~_constant(own.outputs, biases)
+        optional = _off_bias(own.outputs, biases) >= CONTRAST**-2
+        answerable = (excess > 1) & others.any(1) & optional
         strength = (excess * own.first / own.second).log() * answerable
 
         same_output = (unit(responses) * own.outputs).sum(2).square() >= 1 / 2
         alone = CONTRAST * (counts.sum() / counts).nan_to_num(n).clamp(min=n)
         scores = strength / torch.where((loud & same_output).any(0), CONTRAST, alone).log()
         self._remember((sketch.unfold(own.directions) * scales)[(scores >= 1) & quiet])
+        convicting = (loud & same_output & (scores >= 1)).any(1)
+        self._remember(found[convicting].flip(0))
         first = loud & (loud.cumsum(0) == 1)
         return scores, first.T.to(found) @ found
 
@@ -143,7 +145,9 @@ def _loud(responses: Tensor, pushes: Tensor, biases: Tensor) -> Tensor:
     below = CONTRAST * energy[:, None] <= energy[..., None]
     for_own = (below & _witnesses(pushes, pushes)).sum(2)
     for_common = (below & _witnesses(pushes, above.to(pushes) @ unit(pushes))[:, None]).sum(2)
-    return above & (for_own.minimum(for_common) >= 2) & ~_constant(responses, biases)
+    varying = (above * energy * _off_bias(responses, biases)).sum(1, keepdim=True)
+    optional = CONTRAST * varying >= (above * energy).sum(1, keepdim=True)
+    return above & optional & (for_own.minimum(for_common) >= 2)
 
 
 def _witnesses(pushes: Tensor, suspects: Tensor) -> Tensor:
@@ -161,10 +165,10 @@ def _gaps(responses: Tensor, pushes: Tensor, biases: Tensor) -> tuple[Tensor, Te
     return (energy[:, :-1] / energy[:, 1:] * enough[:, :-1])[:, :minority].amax(1), loud
 
 
-def _constant(responses: Tensor, biases: Tensor) -> Tensor:
-    """Whether a response is the bias update, as it is to what all of a client's inputs have: its
-    scanner's mark or its sensor's offset."""
-    return 1 - (unit(responses) * unit(biases)).sum(-1).square() < CONTRAST**-2
+def _off_bias(responses: Tensor, biases: Tensor) -> Tensor:
+    """The share of a response's energy that is not along the bias update. There is none for
+    what all of a client's inputs have, such as its scanner's mark or its sensor's offset."""
+    return 1 - (unit(responses) * unit(biases)).sum(-1).square()
 
 
 def _first_trained(layers: Sequence[Dense], updates: Updates) -> tuple[Dense | None, Tensor]:

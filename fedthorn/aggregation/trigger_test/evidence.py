@@ -12,6 +12,8 @@ from torch import Tensor
 
 SEARCH_STEPS = 6
 TINY = 1e-12
+ROUNDING = 1e-4
+"""A share of an energy that is too small to tell from float32's errors."""
 
 
 def unit(vectors: Tensor) -> Tensor:
@@ -91,17 +93,17 @@ def shared_directions(updates: Tensor, whitened: Whitened) -> tuple[Tensor, Tens
     to u, and the direction Σ w·Yᵀu. A client responds to the direction as fitted without it:
     in so many dimensions any update has one that fits it alone.
     """
-    rows, n = whitened.updates, len(updates)
+    rows = whitened.updates.flatten(0, 1)
     outputs = torch.linalg.eigh(updates @ updates.mT).eigenvectors[..., -1]
-    weights = torch.eye(n, dtype=rows.dtype)
+    weights = torch.eye(len(updates), dtype=rows.dtype)
     for step in range(SEARCH_STEPS):
-        parts = weights[..., None] * torch.einsum("so,jok->sjk", outputs, rows)
-        directions = parts.sum(1)
-        responses = torch.einsum("jok,sk->sjo", rows, directions)
-        responses -= weights[..., None] * torch.einsum("joq,sq->sjo", whitened.grams, outputs)
-        # For a client that is all of its direction, what is left is rounding.
-        rest = (directions[:, None] - parts).norm(dim=2).maximum(1e-3 * parts.norm(dim=2))
-        responses /= rest.clamp(min=TINY)[..., None]
+        parts = weights[..., None] * outputs[:, None]
+        directions = parts.flatten(1) @ rows
+        whole = (directions @ rows.T).view(parts.shape)
+        responses = whole - (parts.transpose(0, 1) @ whitened.grams).transpose(0, 1)
+        length = directions.square().sum(1, keepdim=True)
+        without = length - (parts * (whole + responses)).sum(2)
+        responses /= without.maximum(ROUNDING * length).clamp(min=TINY).sqrt()[..., None]
         agreement = (responses * outputs[:, None]).sum(2)
         if step == 0:  # the client that began a search joins its nearest
             agreement.diagonal().copy_(agreement.fill_diagonal_(0).amax(1))
