@@ -61,7 +61,8 @@ class Run:
         self.model: Model = federation.initial_model
         self.round = 0
         self._oracle = Spec.parse_all(self.settings.defense)[-1].name == ORACLE
-        self._progress = Progress(self.folder)
+        train, test = federation.task.train, federation.task.test
+        self._progress = Progress(self.folder, (train.x, train.y, test.x, test.y))
         self._checkpoint_due = 0.0
 
     def play(self, on_round: OnRound | None = None) -> OutputFolder:
@@ -148,7 +149,7 @@ class Run:
             self._checkpoint_due = started + took / self.engine.checkpoint_share
 
     def _restore(self) -> None:
-        if state := self._progress.restore(self.federation.device):
+        if state := self._progress.restore(self.model, self.federation.device):
             self.round, self.model = state["round"], state["model"]
             self.engine.load_state_dict(state["engine"])
 

@@ -12,8 +12,9 @@ import torch
 
 from fedthorn import __version__
 from fedthorn.core.files import PARTIAL_FILES
+from fedthorn.core.layout import Model
 from fedthorn.errors import FedthornError, require
-from fedthorn.runs import checkpoint, run_files
+from fedthorn.runs import checkpoint, checksums, run_files
 from fedthorn.runs.folder import OutputFolder, Row
 
 logger = logging.getLogger(__name__)
@@ -27,12 +28,14 @@ DIGITS = 6
 
 
 class Progress:
-    """The summary is worked out from `rounds.csv`, so a resumed run must find that unchanged."""
+    """A resumed run must find its settings, its `data` and the scores so far unchanged."""
 
-    def __init__(self, folder: OutputFolder) -> None:
+    def __init__(self, folder: OutputFolder, data: Sequence[torch.Tensor]) -> None:
         self.folder = folder
         self.path = folder.path / checkpoint.FILE_NAME
         self._settings = folder.checksum
+        tensors = {str(place): each.detach().cpu().contiguous() for place, each in enumerate(data)}
+        self._data = checksums.of_tensors(tensors, {})
         self._columns: Counter[str] = Counter()
         self._client_rows = 0
 
@@ -48,17 +51,18 @@ class Progress:
                 os.fsync(file.fileno())
         written = {
             "settings": self._settings,
+            "data": self._data,
             "rounds": self._columns,
             "clients": self._client_rows,
         }
         checkpoint.save(self.path, {**state, "written": written})
 
-    def restore(self, device: torch.device) -> dict[str, Any] | None:
+    def restore(self, model: Model, device: torch.device) -> dict[str, Any] | None:
         """The last state saved, if any, with the folder taken back to that moment.
 
-        Nothing is changed unless all is in order.
+        Its model must be shaped like `model`. Nothing is changed unless all is in order.
         """
-        state = self._load(device) if self.path.exists() else None
+        state = self._load(model, device) if self.path.exists() else None
         require(
             state or not (self.folder.path / MODEL_FILE).exists(),
             f"the run in {self.folder.path} has ended, but its summary.json does not say so: "
@@ -76,7 +80,7 @@ class Progress:
         self.folder.write_summary({"status": "running"})
         return state
 
-    def _load(self, device: torch.device) -> dict[str, Any]:
+    def _load(self, model: Model, device: torch.device) -> dict[str, Any]:
         # Only a run on a GPU shows which of a defence's tensors belong there.
         require(
             device.type == "cpu" or not checkpoint.all_on_cpu(self.path),
@@ -85,6 +89,12 @@ class Progress:
         )
         try:
             state = checkpoint.load(self.path, device)
+            require(
+                state.get("written", {}).get("data", self._data) == self._data
+                and _shapes(state["model"]) == _shapes(model),
+                "the task's data, or the model's shape, is not what this run began with: resume "
+                "it with the same files and code",
+            )
             tables = {name: self._rows_until(state["round"], name) for name in TABLES}
             self._count(*tables.values())
             self._compare(state["round"], tables["rounds"], state.get("written", {}))
@@ -129,3 +139,7 @@ class Progress:
                     with suppress(TypeError, ValueError):  # empty, or text
                         text = f"{row['round']} {float(cell):z.{DIGITS}g}"
                         self._columns[name] += zlib.crc32(text.encode())
+
+
+def _shapes(model: Model) -> dict[str, torch.Size]:
+    return {name: array.shape for name, array in model.items()}

@@ -1,5 +1,6 @@
 """A folder that was damaged, edited or saved again gives the true result, or names the cause."""
 
+import copy
 import json
 import shutil
 from contextlib import suppress
@@ -19,6 +20,8 @@ from fedthorn.runs.progress import Progress
 from fedthorn.runs.recorder import Recorder
 from fedthorn.runs.recording import Capture, Recording
 from fedthorn.runs.resuming import choose_settings
+from fedthorn.tasks import models
+from tests.fixtures import wards
 from tests.fixtures.write import RUN, stop_halfway
 
 SETTINGS = RUN | {"model": "mlp(hidden=512)", "device": "auto"}
@@ -84,6 +87,19 @@ def test_a_checkpoints_numbers_are_checked_as_well_as_its_tensors(cut):
 def test_another_runs_checkpoint_is_refused(cut, originals):
     shutil.copy(originals / "other" / checkpoint.FILE_NAME, cut)
     assert_refused(cut, "belongs to a run with other settings")
+
+
+def test_a_run_is_not_resumed_on_other_data(cut, monkeypatch):
+    task = copy.deepcopy(wards.task())
+    task.train.x[0, 0] += 1
+    monkeypatch.setattr(wards, "task", lambda: task)
+    assert_refused(cut, "data, or the model's shape, is not what this run began with")
+
+
+def test_a_run_is_not_resumed_with_another_network(cut, monkeypatch):
+    mlp = models.mlp
+    monkeypatch.setattr(models, "mlp", lambda shape, classes, hidden: mlp(shape, classes, "7"))
+    assert_refused(cut, "data, or the model's shape, is not what this run began with")
 
 
 def test_edited_settings_are_refused(cut, whole):
@@ -170,7 +186,7 @@ def test_a_finished_run_that_lost_its_summary_is_not_played_over(whole):
 def test_a_run_stays_on_the_cpu_that_began_it(cut):
     assert choose_settings({"out": cut, "resume": True}).device == "cpu"
     with pytest.raises(FedthornError, match="was on a CPU, so resume it with device = cpu"):
-        Progress(OutputFolder(cut)).restore(torch.device("cuda"))
+        Progress(OutputFolder(cut), ()).restore({}, torch.device("cuda"))
 
 
 def test_a_zeroed_recording_is_not_taken_for_a_harmless_one(tmp_path):
