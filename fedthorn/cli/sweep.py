@@ -1,6 +1,5 @@
 """`fedthorn sweep`."""
 
-import re
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -15,9 +14,9 @@ from fedthorn.errors import FedthornError
 from fedthorn.experiments import sweeps
 from fedthorn.runs.folder import OutputFolder
 from fedthorn.settings.federation import RunSettings
+from fedthorn.settings.lists import split_list
 from fedthorn.settings.placement import Placement
 
-COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()]*\))")
 NEVER_LISTS = ("data_dir", "out", *Placement.model_fields)
 MOST_PRINTED = 4
 
@@ -59,8 +58,8 @@ def sweep(
 
 
 def _split(text: str | bool) -> Any:
-    parts = COMMA_OUTSIDE_BRACKETS.split(text) if isinstance(text, str) else [text]
-    return [str(part).strip() for part in parts] if len(parts) > 1 else text
+    parts = split_list(text) if isinstance(text, str) else []
+    return parts if len(parts) > 1 else text
 
 
 def _show(folder: OutputFolder) -> None:

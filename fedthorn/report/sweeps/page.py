@@ -2,12 +2,10 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 
-from fedthorn.core.files import write_text
 from fedthorn.report.drawing.pages import render
+from fedthorn.report.drawing.table_files import write_tables
 from fedthorn.report.drawing.tables import Table
 from fedthorn.report.sweeps.comparisons import Comparison
 from fedthorn.report.sweeps.curves import galleries
@@ -15,7 +13,6 @@ from fedthorn.runs.folder import OutputFolder
 from fedthorn.runs.sweep_figures import SweepFigures
 from fedthorn.runs.sweep_folder import SweepFolder
 
-FORMATS = {"csv": Table.csv, "md": Table.markdown, "tex": Table.latex}
 PLAIN_STEM = re.compile(r"[A-Za-z0-9._-]{0,100}")
 
 
@@ -23,7 +20,7 @@ def page(folder: OutputFolder) -> str:
     """The page. The files in `tables/`, which it links to, are written with it."""
     figures = folder.figures(SweepFigures)
     sections = [(group, _tables(group)) for group in _comparisons(folder, figures)]
-    _write_tables(folder.path / "tables", [table for _, tables in sections for table in tables])
+    write_tables(folder.path / "tables", [table for _, tables in sections for table in tables])
     return render(
         "sweep.html",
         folder=folder,
@@ -53,10 +50,3 @@ def _tables(group: Comparison) -> list[Table]:
         words = hashlib.sha256(words.encode()).hexdigest()[:12]
     ending = f"_{words}" if words else ""
     return [replace(table, name=table.name + ending) for table in group.tables()]
-
-
-def _write_tables(path: Path, tables: Sequence[Table]) -> None:
-    path.mkdir(exist_ok=True)
-    for table in tables:
-        for suffix, write in FORMATS.items():
-            write_text(path / f"{table.name}.{suffix}", write(table))
