@@ -148,6 +148,10 @@ class Adversary(Stateful):
     def studies_defense(self) -> bool:
         return any(each.attack.studies_defense for each in self.coalitions)
 
+    @property
+    def plants_backdoor(self) -> bool:
+        return any(type(each.attack).trigger is not Attack.trigger for each in self.coalitions)
+
     def alter(
         self, client: int, job: Job, *, round: int, task: Task, model: Model, trainer: Trainer
     ) -> Job:

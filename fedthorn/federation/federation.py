@@ -43,6 +43,10 @@ class Federation:
         self.adversary = build_adversary(settings)
         task = own or loaded or load_task(settings.task, settings.data_dir)
         self.task = with_test_rows(task, settings.test_rows)
+        require(
+            not (task.regression and self.adversary.plants_backdoor),
+            f"a backdoor aims at a class, and {settings.task} has none",
+        )
         self.recipe = _choose_recipe(settings, self.task)
         self.settings = _resolved(settings, self.task, self.recipe)
         if own is None:

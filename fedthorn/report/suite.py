@@ -89,7 +89,8 @@ def _scenario_tables(place: int, comparisons: Sequence[Row]) -> list[Table]:
             chosen = [row for row in comparisons if (row["part"], row["fault"]) == (part, fault)]
             if not chosen:
                 continue
-            shown = [name for name in columns if any(row[name] is not None for row in chosen)]
+            filled = [name for name in columns if any(row[name] is not None for row in chosen)]
+            shown = filled or ["score"]
             kind = "with a fault" if fault else "with no fault"
             tables.append(
                 Table(

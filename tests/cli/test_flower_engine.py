@@ -73,6 +73,18 @@ def decisions(folder):
             {"defense": "thorn", "attack": "lie+label-flip", "knowledge": "full"},
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            {
+                "defense": "multi-krum",
+                "attack": "stale-model(claims=5, start=2)+swapped-columns",
+                "faulty": "middle",
+                "size-ratio": 10,
+                "feature-shift": 0.2,
+                "rare-share": 0.05,
+                "local-optimizer": "adam",
+            },
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=lambda settings: settings["defense"],
 )
