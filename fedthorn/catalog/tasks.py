@@ -1,5 +1,6 @@
 """The built-in datasets and models."""
 
+from fedthorn.catalog.models import TORCHVISION, ModelRegistry
 from fedthorn.catalog.registry import Registry
 
 REGRESSION = "fedthorn.tasks.datasets.regression"
@@ -25,7 +26,7 @@ TASKS = Registry(
     },
 )
 
-MODELS = Registry(
+MODELS = ModelRegistry(
     "model",
     {
         "mlp": "fedthorn.tasks.models:mlp",
@@ -39,5 +40,6 @@ MODELS = Registry(
         "resnet18": "fedthorn.tasks.models:resnet18",
         "lstm": "fedthorn.tasks.models:CharacterLSTM",
         "dnn": "fedthorn.tasks.models:dnn",
+        "torchvision": f"{TORCHVISION}:classifier",
     },
 )
