@@ -144,12 +144,7 @@ class Defended(Screened):
         if nodes and not self._checked:
             _check_initial(arrays)
             self.aggregator.defense.check(len(nodes))
-            if strangers := self.site_registry.unmatched(nodes):
-                logger.warning(
-                    "sizes has counts for %s, but no node has such an id or name so far: take "
-                    "the ids from grid.get_node_ids(), not from partition ids",
-                    ", ".join(strangers),
-                )
+            self.site_registry.check(nodes)
             self._checked = True
         self.begin(server_round)
         self._sent_arrays, self._asked_nodes = ArrayRecord(dict(arrays)), nodes

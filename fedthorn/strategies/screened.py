@@ -181,8 +181,10 @@ class Screened(FedAvg):
 
     def meet(self, grid: Grid) -> None:
         """Learn the names under which the grid's nodes are registered, if any will be used."""
-        if (self._journal or self.site_registry.vouches) and hasattr(grid, "get_nodes"):
-            self.site_registry.register({node.node_id: node.name for node in grid.get_nodes()})
+        if self._journal or self.site_registry.vouches:
+            # A stand-in for a grid may have only the ids.
+            named = {node.node_id: node.name for node in getattr(grid, "get_nodes", list)()}
+            self.site_registry.register(named or dict.fromkeys(grid.get_node_ids(), ""))
 
     @contextmanager
     def surviving(self, what: str) -> Iterator[None]:

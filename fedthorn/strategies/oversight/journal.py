@@ -42,7 +42,7 @@ class Journal:
         self.folder = OutputFolder(Path(path).expanduser().absolute())
         self.run = ""
         self._lock: FileLock | None = None
-        self._rows = 0
+        self._rows, self._torn = 0, False
         self._drawn, self._stale = 0.0, False
         self._require_ours()
 
@@ -66,6 +66,8 @@ class Journal:
     def add_round(self, row: Row, clients: Sequence[Row]) -> None:
         self._round, self._stale = row["round"], True
         with self._guarded(f"round {self._round}"):
+            if self._torn:
+                self._mend()
             self.folder.append("clients", clients)
             self.folder.append("rounds", [row])
             self._rows += len(clients)
@@ -133,13 +135,18 @@ class Journal:
             )
             logger.warning("%s is continued, but the defence starts with no memory", folder.path)
         self.run = run or secrets.token_hex(8)
-        for table in TABLES:
-            folder.keep_rows(table, lambda row: True)  # drops a line that a crash cut short
+        self._mend()
         clients = folder.rows("clients")
         self._rows = len(clients)
         self._round = max((int(r["round"]) for r in clients + folder.rows("rounds")), default=0)
         folder.write_settings(KIND, settings)
         folder.write_summary({"status": "running", "run": self.run})
+
+    def _mend(self) -> None:
+        """Drop any last line that a crash or a full disk cut short."""
+        for table in TABLES:
+            self.folder.keep_rows(table, lambda row: True)
+        self._torn = False
 
     def _require_ours(self) -> bool:
         """Whether a strategy has written to the folder before. Anything else in it is refused."""
@@ -159,6 +166,7 @@ class Journal:
         try:
             yield
         except Exception as error:
+            self._torn = True
             logger.error(
                 "Cannot write %s to %s, and training goes on: %r", what, self.folder.path, error
             )

@@ -1,6 +1,7 @@
 """What is known of the site behind each node: its name, and how many rows it has."""
 
 from collections.abc import Collection, Iterable, Mapping
+from logging import getLogger
 from numbers import Integral, Real
 from typing import Any
 
@@ -8,6 +9,8 @@ from flwr.app import RecordDict
 
 from fedthorn.aggregation.screening import count_fault
 from fedthorn.errors import require
+
+logger = getLogger("flwr.fedthorn")
 
 NAME_KEYS = ("site", "site-name", "site_name")
 """The entries of a reply's ConfigRecord in which a site may say who it is."""
@@ -70,10 +73,17 @@ class Sites:
         )
         return {node: rows for node, rows in found if rows is not None}
 
-    def unmatched(self, nodes: Collection[int]) -> list[str]:
-        """The keys of `sizes` that stand for none of these nodes, or of the registered ones."""
+    def check(self, nodes: Collection[int]) -> None:
+        """Refuse sizes that fit none of these nodes or the registered ones, and warn of a few."""
         known = {*nodes, *self._registered}
-        return sorted(self._sizes.keys() - {*map(str, known), *map(self._trusted_name, known)})
+        strangers = self._sizes.keys() - {*map(str, known), *map(self._trusted_name, known)}
+        if strangers:
+            cause = (
+                f"sizes has counts for {', '.join(sorted(strangers))}, but no node has such an id "
+                "or name so far: take the ids from grid.get_node_ids(), not from partition ids"
+            )
+            require(len(strangers) < len(self._sizes), cause)
+            logger.warning(cause)
 
     def _trusted_name(self, node: int) -> str:
         registered = self._registered.get(node, "")

@@ -52,7 +52,8 @@ def rebased(model: Arrays, replies: Sequence[Arrays]) -> dict[str, NDArray[Any]]
     """What to measure updates from, in the form that these replies share.
 
     That is the model's own array wherever it has a finite one. For any other, it is the replies'
-    median. A median that is not finite stays so only where the model was not, as in a mask of −∞.
+    median, which may be a mask of −∞. If it shows that most have diverged, zeros take the place of
+    what is not finite, so that screening drops those replies.
     """
     if not replies:
         return dict(model)
@@ -72,7 +73,7 @@ def rebased(model: Arrays, replies: Sequence[Arrays]) -> dict[str, NDArray[Any]]
             base[name] = old.astype(dtype, copy=False)
         else:
             base[name] = _median([reply[name] for reply in replies], dtype)
-            if old is None or finite:
+            if finite or (old is None and np.isnan(base[name]).any()):
                 np.nan_to_num(base[name], copy=False, posinf=0, neginf=0)
     return base
 
