@@ -2,10 +2,11 @@
 
     python -m benchmarks.strategy_scale [DEFENSE ...] [--shape CLIENTS LAYERS VALUES_PER_LAYER]
 
-Times are processor seconds. The defence `fedavg` shows what the Flower shell costs by itself.
+Times are processor seconds, on Linux. The defence `fedavg` shows what the Flower shell costs by itself.
 """
 
 import argparse
+import ctypes
 import logging
 import os
 import time
@@ -74,6 +75,7 @@ def measure(defenses: list[str], clients: int, layers: int, values: int) -> None
             model, _ = strategy.aggregate_train(1, replies)
             assert model, strategy.outcome.failure
 
+        ctypes.CDLL(None).malloc_trim(0)  # glibc would serve the round from pages freed earlier
         peak, ours = peak_growth(play), seconds(play)
         print(f"  {name:18}{ours:7.2f} s, {ours / peer:5.2f}x, {peak / 2**30:5.2f} GiB more")
 

@@ -23,7 +23,7 @@ from fedthorn.runs.folder import OutputFolder
 from fedthorn.strategies import Attacked, Defended, FedSGD, Legacy, Median, MultiKrum, Ring
 from fedthorn.strategies.oversight import journal
 from tests.flower_grid import LocalGrid
-from tests.strategies.support import CLASSES, arrays_of, build, honest, initial, record
+from tests.strategies.support import CLASSES, STEP, arrays_of, build, honest, initial, record
 
 NODES = [11, 12, 13, 14, 15, 16, 2**64 - 1]
 NAMES = {11: "Cork", 12: "Ghent"}
@@ -249,7 +249,7 @@ def test_a_folder_continues_from_its_checkpoint_and_may_switch_the_defence_on(tm
     strategy = MultiKrum(out=tmp_path, checkpoint=True)
     strategy.load_state_dict(checkpoint.load(tmp_path / "checkpoint.safetensors"))
     result = play(strategy, 2, strategy.last_arrays)
-    assert result.arrays["norm.num_batches_tracked"].numpy() == 16
+    np.testing.assert_allclose(result.arrays["norm.bias"].numpy().mean(), 4 * STEP, rtol=0.12)
     assert column(tmp_path, "rounds", "enforced") == ["0", "0", "1", "1"]
     assert column(tmp_path, "clients", "round") == [str(r) for r in (1, 2, 3, 4) for _ in NODES]
     assert strategy.times_flagged[11] == 4
