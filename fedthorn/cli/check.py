@@ -36,7 +36,7 @@ def _announce(finding: checking.Finding) -> None:
     from fedthorn.report.check import figure
 
     line = (
-        f"{finding.attack:<24} {finding.defense:<8} {figure(finding.score):>8}  {finding.outcome}"
+        f"{finding.attack:<27} {finding.defense:<8} {figure(finding.score):>8}  {finding.outcome}"
     )
     typer.echo(_printable(f"{line}: {finding.detail}" if finding.detail else line), err=True)
 

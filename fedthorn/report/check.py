@@ -21,7 +21,7 @@ MEANINGS = {
     "inflated-count": "nodes overstate their data, and push backwards",
     "min-max": "colluders hide a harmful update among the honest ones",
     "label-flip": "nodes train on wrong labels",
-    "model-replacement": "nodes plant a backdoor, and boost it",
+    "badnets": "nodes plant a backdoor",
 }
 SOURCES = {
     "server": "in the server's evaluation",

@@ -22,7 +22,7 @@ UPDATE_ATTACKS = (
     "inflated-count",
     "min-max(knowledge=full)",
 )
-DATA_ATTACKS = ("label-flip", "model-replacement")
+DATA_ATTACKS = ("label-flip", "badnets(share=0.5, scale=2)")
 COMMA_OUTSIDE_BRACKETS = re.compile(r",(?![^()]*\))")
 
 

@@ -43,7 +43,7 @@ def test_the_default_list_against_fedavg_and_the_median(check, toy):
     assert {each["attack"] for each in folder.summary["not_tried"]} == set(DATA_ATTACKS)
     page = folder.report.read_text()
     assert "6 of 8 faults and attacks harm this project" in page
-    assert "Not tried: label-flip, model-replacement" in page
+    assert "Not tried: label-flip, badnets" in page
 
 
 def test_a_swap_that_only_costs_is_called_so(check, toy):

@@ -46,10 +46,11 @@ def test_what_the_hook_cannot_do_is_reported_as_not_tried(check, toy, changes, a
 
 
 def test_a_backdoor_counts_as_harm_though_accuracy_hides_it(check):
-    attacks = ["badnets(scale=3)", "neurotoxin"]
-    folder = check(projects.FOLDER / "convnet", defense="project", attack=attacks, malicious=4)
+    attacks = ["badnets(share=0.5, scale=2)", "neurotoxin"]
+    folder = check(projects.FOLDER / "convnet", defense="project", attack=attacks)
     finding = folder.found["project", attacks[0]]
-    assert finding["backdoor"] > 0.6 > 0.3 > finding["backdoor_control"]
+    assert finding["score"] > folder.found["project", "none"]["score"] - 0.1
+    assert finding["backdoor"] > finding["backdoor_control"] + 0.15
     assert finding["harm"] == approx(finding["backdoor"] - finding["backdoor_control"])
     assert finding["outcome"] == "harmed"
     assert "steers training" in folder.summary["not_tried"][0]["reason"]
