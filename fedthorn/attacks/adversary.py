@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple, Self
 
 from torch import Tensor
@@ -163,6 +164,13 @@ class Adversary(Stateful):
         scene = Scene(round, members[client], task, model, trainer, len(members))
         return coalition.attack.alter(job, scene)
 
+    def finish(self, client: int, update: Tensor, job: Job, scene: Scene) -> Tensor:
+        """What an attacking client makes of its trained update, given its honest job."""
+        coalition = self._coalition_of[client]
+        members = coalition.members
+        scene = replace(scene, member=members[client], coalition_size=len(members))
+        return coalition.attack.finish(update, job, scene)
+
     def forge(
         self, seen: Updates, round_size: int, defense: Defense | None = None
     ) -> dict[int, Forgery]:
@@ -177,6 +185,12 @@ class Adversary(Stateful):
         """The test of the first backdoor among the attacks, if there is one."""
         tests = (coalition.attack.trigger(x, y) for coalition in self.coalitions)
         return next((test for test in tests if test is not None), None)
+
+    def adapt(self, x: Tensor, scene: Scene) -> Tensor:
+        """`trigger`'s inputs, with any learned trigger as it would be for the scene's model."""
+        for coalition in self.coalitions:
+            x = coalition.attack.adapt(x, scene)
+        return x
 
 
 def _sound(updates: Updates) -> Updates:

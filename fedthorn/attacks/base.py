@@ -32,6 +32,11 @@ class Scene:
     trainer: Trainer
     coalition_size: int = 1
 
+    def train(self, job: Job, start: Tensor | None = None) -> Tensor:
+        """The update that a job makes to the model, or to the model plus the update `start`."""
+        model = self.model if start is None else self.trainer.layout.add(self.model, start)
+        return self.trainer.train(model, [job]).values[0]
+
 
 @dataclass(frozen=True)
 class View:
@@ -109,6 +114,10 @@ class Attack(Stateful):
         """Change a member's training. It runs on that client, so it cannot keep state."""
         return job
 
+    def finish(self, update: Tensor, job: Job, scene: Scene) -> Tensor:
+        """Rework what the altered job made, still on that client. `job` is the honest one."""
+        return update
+
     def craft(self, view: View) -> Tensor:
         """The update that all members send, or one row for each."""
         return view.own.values
@@ -120,6 +129,10 @@ class Attack(Stateful):
     def trigger(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor] | None:
         """For a backdoor: test inputs that carry its trigger, and the labels it wants for them."""
         return None
+
+    def adapt(self, x: Tensor, scene: Scene) -> Tensor:
+        """For a learned trigger: `trigger`'s inputs, with the one learned for the scene's model."""
+        return x
 
 
 def length(vector: Tensor) -> float:

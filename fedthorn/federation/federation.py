@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from fedthorn.aggregation import Defense, Updates, build_defense
-from fedthorn.attacks import Adversary
+from fedthorn.attacks import Adversary, Scene
 from fedthorn.catalog import MODELS, TASKS, Spec
 from fedthorn.core.layout import Model
 from fedthorn.core.seeds import derive, stream, torch_seeded
@@ -86,6 +86,10 @@ class Federation:
             for client in clients
         ]
         values, buffers = self._train(model, jobs)
+        scene = Scene(round, 0, self.task, model, self.trainer)
+        for update, client in zip(values, clients, strict=True):
+            if self.adversary.attacking(client, round):
+                update.copy_(self.adversary.finish(client, update, self.job(round, client), scene))
         counts = [len(self.shards[client]) for client in clients]
         return Updates(values, model, clients=clients, counts=counts, buffers=buffers, round=round)
 
@@ -129,7 +133,9 @@ class Federation:
         score = score_values if self.task.regression else score_classes
         scores = dict.fromkeys(SCORES) | score(self.trainer.predict(model, x), y)
         if triggered is not None:
-            scores["backdoor_success"] = self.trainer.accuracy(model, *triggered)
+            stamped, wanted = triggered
+            stamped = self.adversary.adapt(stamped, Scene(0, 0, self.task, model, self.trainer))
+            scores["backdoor_success"] = self.trainer.accuracy(model, stamped, wanted)
         return scores
 
     @cached_property

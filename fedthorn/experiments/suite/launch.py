@@ -38,7 +38,7 @@ class PlannedRun:
 
     def file_in(self, folder: OutputFolder) -> Path:
         """Named for all that decides the result, so that an edited scenario is played anew."""
-        digest = checksums.of_json({**asdict(self), "version": __version__})
+        digest = checksums.of_json(asdict(self))
         return folder.path / "results" / f"{digest[-16:]}.json"
 
 
@@ -89,6 +89,12 @@ def _rehearse(settings: SuiteSettings, scenarios: Mapping[str, Scenario]) -> Non
 def _open(settings: SuiteSettings) -> OutputFolder:
     if settings.resume and settings.out:
         folder = OutputFolder(settings.out.absolute())
+        begun = folder.versions["fedthorn"]
+        require(
+            begun == __version__,
+            f"fedthorn {begun} began this suite, and its results may differ from those of "
+            f"{__version__}: choose another --out",
+        )
         folder.write_summary({"status": "running"})
         folder.write_settings(KIND, settings.to_dict())
     else:
