@@ -31,6 +31,7 @@ MODELS = ModelRegistry(
     {
         "mlp": "fedthorn.tasks.models:mlp",
         "linear": "fedthorn.tasks.models:linear",
+        "embeddings": "fedthorn.tasks.embedding_model:EntityEmbeddings",
         "cnn": "fedthorn.tasks.models:cnn",
         "cnn-bn": "fedthorn.tasks.models:cnn(batch-norm=true)",
         "lora": "fedthorn.tasks.partial_models:lora",

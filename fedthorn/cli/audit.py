@@ -13,21 +13,37 @@ from fedthorn.runs.folder import OutputFolder
 from fedthorn.settings.audit import AuditSettings
 
 if TYPE_CHECKING:
-    from fedthorn.tables.reading import Dataset
+    from fedthorn.tables import Table
 
 PERCENT = 100
 GATE_FAILED = 3
 """The exit status when --fail-above fails, which tells a leak from an error (1 or 2)."""
 TABLE_HELP = "A CSV, TSV, Excel or Parquet file. Default: a bundled table of 569 patients."
+RECORDING_HELP = (
+    "Audit real updates: a folder that Curious wrote. The table is then the site's own."
+)
+SCHEMA_HELP = "With a recording, the file from TableEncoder.save. Default: the recording's."
+HOLDOUT_HELP = "With a recording, rows that the site did not train on. Default: synthetic ones."
 
 
 @flags_of(AuditSettings)
 def audit(
-    table: Annotated[Path | None, typer.Argument(help=TABLE_HELP)] = None, **flags: Any
+    table: Annotated[Path | None, typer.Argument(help=TABLE_HELP)] = None,
+    recording: Annotated[Path | None, typer.Option(help=RECORDING_HELP)] = None,
+    schema: Annotated[Path | None, typer.Option(help=SCHEMA_HELP)] = None,
+    holdout: Annotated[Path | None, typer.Option(help=HOLDOUT_HELP)] = None,
+    **flags: Any,
 ) -> None:
-    """Find what a server could read out of updates made from a table, and what stops it."""
+    """Find what a server could learn from updates made from a table, and what stops it."""
     with progress("Auditing", PERCENT) as advance:
-        folder = auditing.audit(table, watcher=_Terminal(advance), **flags)
+        folder = auditing.audit(
+            table,
+            encoder=schema,
+            recording=recording,
+            holdout=holdout,
+            watcher=_Terminal(advance),
+            **flags,
+        )
     show(_result(folder))
     if failure := folder.summary["failure"]:
         _say(f"failed: {failure}")
@@ -40,7 +56,7 @@ class _Terminal(auditing.Watcher):
     def __init__(self, advance: Advance) -> None:
         self.advance = advance
 
-    def read(self, dataset: "Dataset") -> None:
+    def read(self, dataset: "Table") -> None:
         _say(f"Read {len(dataset.labels):,} rows:")
         width = max(len(note.name) for note in dataset.notes)
         for note in dataset.notes:
@@ -53,30 +69,40 @@ class _Terminal(auditing.Watcher):
         from fedthorn.report.audit import VERDICTS
 
         detail = finding["reason"] or (
-            f"{percent(finding['exact_rows'])} of records, cells {finding['excess']:+.1%} "
-            f"over the control, accuracy {percent(finding['accuracy'])}"
+            f"records {percent(finding['questions']['rows']['share'])}, "
+            f"members {percent(finding['membership_tpr'])}, accuracy {percent(finding['accuracy'])}"
         )
-        if finding["verdict"] == "partly-exposed" and (column := finding["leaking_column"]):
-            detail += f"; column {column!r} {finding['column_excess']:+.1%}"
+        if count := finding["inconclusive_trials"]:
+            detail += f"; {count} of {finding['trials']} trials inconclusive"
         _say(f"{finding['title']}: {VERDICTS[finding['verdict']].short.lower()} ({detail})")
 
 
 def _say(line: str) -> None:
+    print(_printable(line), file=sys.stderr)
+
+
+def _printable(text: str) -> str:
     """A column's name must not be able to send the terminal commands."""
-    print("".join(each if each.isprintable() else "?" for each in line), file=sys.stderr)
+    return "".join(each if each.isprintable() else "?" for each in text)
 
 
 def _result(folder: OutputFolder) -> dict[str, object]:
-    from fedthorn.report.audit import flags, headline
+    from fedthorn.report.audit import flags
+    from fedthorn.report.audit_answers import QUESTIONS, VERDICTS, explanation, headline, stated
 
     summary = folder.summary
     lines: dict[str, object] = {"Verdict": headline(summary)}
     if summary["reason"]:
         lines["Because"] = summary["reason"]
-    if summary["cell_accuracy"] is not None:
-        control = percent(summary["control_accuracy"])
-        lines["Whole records"] = percent(summary["exact_rows"])
-        lines["Cells"] = f"{percent(summary['cell_accuracy'])} (control {control})"
+    for name, question in QUESTIONS.items():
+        for finding in (findings := stated(summary)):
+            answer = finding["questions"][name]
+            where = f", {finding['title'].lower().removesuffix(' a round')}" * (len(findings) > 1)
+            words = f"{VERDICTS[answer['verdict']].answer}. {explanation(name, answer)}"
+            lines[question.short + where] = _printable(words)
     if advice := summary["recommended"]:
-        lines["Recommended"] = flags(advice["changes"]) or "keep your settings"
+        if not advice["useful"]:
+            lines["Caution"] = "no setting that held trains a model better than one fixed answer"
+        kept = advice["name"] == "stated"
+        lines["Recommended"] = "keep your settings" if kept else flags(advice["changes"])
     return {**lines, "Report": folder.report}

@@ -41,6 +41,7 @@ METHODS: dict[str, Callable[[Problem], Guess]] = {
     "inverting-gradients": tableak.INVERTING_GRADIENTS,
     "dlg": tableak.DLG,
 }
+NUMERIC_LABEL_METHODS = ("auto", "exact", "matching")
 
 
 def reconstruct(
@@ -75,6 +76,8 @@ def reconstruct(
     problem = pose(
         model, update, encoder, rows, training=training, labels=labels, effort=effort, seed=seed
     )
+    if problem.network.regression and method not in NUMERIC_LABEL_METHODS:
+        raise FedthornError(f"The method {method!r} needs classes: use auto for a numeric label.")
     if fault := _fault(problem):
         return _inconclusive(problem, method, fault)
     # Only the plain form of attention has a second derivative.
@@ -110,6 +113,8 @@ def pose(
     training = training or Training()
     _check_limits(model, rows, training, effort)
     network = FunctionalModel(with_unknown_dropout(model).float(), training, encoder.width)
+    if network.regression and labels is not None:
+        raise FedthornError("A numeric label is searched for with its row: leave labels out.")
     return Problem(
         network=network,
         update=read_update(model, network, update),
@@ -174,7 +179,7 @@ def _inconclusive(problem: Problem, method: str, reason: str) -> Reconstruction:
 
 
 def _mismatch(problem: Problem, rows: Tensor, labels: Tensor) -> float:
-    targets = problem.network.targets[labels]
+    targets = problem.network.targets_of(labels)
     replayed = problem.replay(rows[None].to(targets), targets, smooth=False)
     ours, seen = flattened(replayed), flattened(problem.update)
     return float((ours - seen).norm() / seen.norm())

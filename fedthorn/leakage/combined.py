@@ -59,7 +59,7 @@ def _remainder(prover: Prover) -> Problem:
     problem, network = prover.problem, prover.network
     if not len(prover.rows):
         return problem
-    known = network.gradient(network.weights, prover.rows, network.targets[prover.labels])
+    known = network.gradient(network.weights, prover.rows, network.targets_of(prover.labels))
     scale = problem.rows / prover.missing
     pairs = zip(problem.gradient, known, strict=True)
     update = [(scale * whole - (scale - 1) * part).float() for whole, part in pairs]
@@ -67,6 +67,7 @@ def _remainder(prover: Prover) -> Problem:
     training = Training(
         loss=before.loss,
         classes=before.classes,
+        label_range=before.label_range,
         clip_norm=before.clip_norm,
         noise=scale * max(problem.noise) if before.distorted else 0.0,
     )

@@ -1,5 +1,6 @@
 """Finds a model's dense layers by watching it run, and speeds up plain stacks of them."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -64,11 +65,24 @@ class _Recorder(TorchFunctionMode):
         return outputs.clone()  # An in-place activation must not overwrite the record.
 
 
-def trace(network: FunctionalModel, rows: Tensor) -> tuple[list[DenseCall], Tensor]:
-    """Run the model; return its dense calls and its outputs."""
-    with _Recorder(network.weights) as recorder:
-        outputs = network.outputs(network.weights, rows)
+def trace(
+    network: FunctionalModel, rows: Tensor, weights: Weights | None = None
+) -> tuple[list[DenseCall], Tensor]:
+    """Run the model, by default at its own weights; return its dense calls and its outputs."""
+    weights = weights or network.weights
+    with _Recorder(weights) as recorder:
+        outputs = network.outputs(weights, rows)
     return recorder.calls, outputs
+
+
+def row_wise(calls: Sequence[DenseCall], rows: int) -> list[DenseCall]:
+    """Return the dense layers that train and run once, on a matrix of so many rows."""
+    uses = Counter(call.weight for call in calls)
+    return [
+        call
+        for call in calls
+        if call.weight is not None and uses[call.weight] == 1 and call.inputs.shape[:-1] == (rows,)
+    ]
 
 
 def inputs_of(layers: Sequence[DenseCall], network: FunctionalModel, rows: Tensor) -> list[Tensor]:

@@ -1,7 +1,6 @@
 """Everything that an attack may use, gathered and checked once. The true rows are not here."""
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +10,7 @@ from torch import Tensor, nn
 from torch.func import vmap
 
 from fedthorn.errors import FedthornError
-from fedthorn.leakage.dense import DenseCall, DenseStack, trace
+from fedthorn.leakage.dense import DenseCall, DenseStack, row_wise, trace
 from fedthorn.leakage.space import RowSpace
 from fedthorn.tables.encoder import TableEncoder
 from fedthorn.training.functional.model import FunctionalModel, Weights
@@ -88,15 +87,7 @@ class Problem:
     @cached_property
     def dense_calls(self) -> list[DenseCall]:
         """The dense layers that train and run once, on a matrix of rows, with sample values."""
-        calls, _ = trace(self.network, self.probe)
-        uses = Counter(call.weight for call in calls)
-        return [
-            call
-            for call in calls
-            if call.weight is not None
-            and uses[call.weight] == 1
-            and call.inputs.shape[:-1] == (PROBE_ROWS,)
-        ]
+        return row_wise(trace(self.network, self.probe)[0], PROBE_ROWS)
 
     @cached_property
     def probe(self) -> Tensor:

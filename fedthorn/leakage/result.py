@@ -1,6 +1,7 @@
 """What a reconstruction returns."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ class Reconstruction:
     Attributes:
         table: The rows, in the original columns, types and units.
         certified: Per row, whether the update proves that it was in the batch.
-        labels: Per row, its class number.
+        labels: Per row, its class number, or its number.
         confidence: Per cell, from 0 to 1. It ranks cells and is not a probability.
         method: The attacks that produced the rows, joined by ``+``.
         mismatch: The share of the update's length that the rows leave unexplained.
@@ -24,7 +25,7 @@ class Reconstruction:
 
     table: pd.DataFrame
     certified: NDArray[np.bool_]
-    labels: NDArray[np.int64]
+    labels: NDArray[Any]
     confidence: pd.DataFrame
     method: str
     mismatch: float

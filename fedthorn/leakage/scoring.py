@@ -100,18 +100,35 @@ def score(
     )
 
 
+def nearest_rows(found: pd.DataFrame, table: pd.DataFrame, encoder: TableEncoder) -> Integers:
+    """Return the places of the rows of a larger ``table`` that ``found`` is best paired with."""
+    right = _right_cells(encoder.cells(table), encoder.cells(found), encoder)
+    places: Integers = linear_sum_assignment(right, maximize=True)[1]
+    return places
+
+
 def pair_rows(
     guess: Floats, truth: Floats, encoder: TableEncoder
 ) -> tuple[Integers, NDArray[np.bool_]]:
     """Pair two arrays of ``encoder.cells``; return each true row's partner and its right cells."""
-    tolerances = [c.tolerance if isinstance(c, NumericColumn) else 0.0 for c in encoder.columns]
-    right = np.zeros((len(truth), len(guess)), dtype=np.uint16)
-    for true, found, tolerance in zip(truth.T.copy(), guess.T.copy(), tolerances, strict=True):
-        right += np.abs(true[:, None] - found) <= tolerance if tolerance else true[:, None] == found
+    tolerances, right = _tolerances(encoder), _right_cells(guess, truth, encoder)
     # Whole rows break ties, with a bonus too small to cost a single cell.
     bonus = (right == len(tolerances)) / (len(truth) + 1)
     _, partner = linear_sum_assignment(right + bonus, maximize=True)
     return partner, np.abs(truth - guess[partner]) <= tolerances
+
+
+def _tolerances(encoder: TableEncoder) -> list[float]:
+    return [c.tolerance if isinstance(c, NumericColumn) else 0.0 for c in encoder.columns]
+
+
+def _right_cells(guess: Floats, truth: Floats, encoder: TableEncoder) -> NDArray[np.uint16]:
+    """Return how many cells each true row shares with each guessed one."""
+    right = np.zeros((len(truth), len(guess)), dtype=np.uint16)
+    columns = zip(truth.T.copy(), guess.T.copy(), _tolerances(encoder), strict=True)
+    for true, found, tolerance in columns:
+        right += np.abs(true[:, None] - found) <= tolerance if tolerance else true[:, None] == found
+    return right
 
 
 def _accuracy(trials: list[NDArray[np.bool_]], encoder: TableEncoder) -> Accuracy:

@@ -1,51 +1,19 @@
 """The report of a privacy audit, for a reader who has never heard of a gradient."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 from markupsafe import Markup
 
-from fedthorn.report.drawing.axes import Axis
-from fedthorn.report.drawing.charts import Bar, bar_chart
+from fedthorn.report import audit_answers
+from fedthorn.report.audit_answers import QUESTIONS, VERDICTS, headline
+from fedthorn.report.drawing.charts import Bar, Series, bar_chart, line_chart
 from fedthorn.report.drawing.pages import render
 from fedthorn.runs.folder import OutputFolder, Row
 
-CROWDED = (9.0, 9.0)
-"""Two points nearer than this, in hundredths of the chart, would have labels that overlap."""
-TRAINING = ("batch-size", "local-steps", "local-epochs", "optimizer", "learning-rate", "model")
-"""The settings that a verdict depends on most, which a reader may have left at their defaults."""
+__all__ = ["VERDICTS", "flags", "headline", "page"]
 
-
-@dataclass(frozen=True)
-class Wording:
-    short: str
-    tone: str
-    headline: str
-
-
-VERDICTS = {
-    "exposed": Wording("Records exposed", "bad", "The server could read {share} of these records"),
-    "partly-exposed": Wording("Partly exposed", "warn", "The server could read part of this data"),
-    "attack-failed": Wording(
-        "This attack failed", "", "This attack failed, but nothing guarantees that others would"
-    ),
-    "guaranteed": Wording(
-        "Guarantee", "good", "The attack failed, and DP-SGD limits what any other could learn"
-    ),
-    "inconclusive": Wording(
-        "Inconclusive", "warn", "Inconclusive: this audit says nothing about privacy"
-    ),
-    "not-tried": Wording("Not tried", "", ""),
-}
-
-
-def headline(summary: Row) -> str:
-    """The verdict on the stated training, in one sentence."""
-    share = summary["exact_rows"] or 0
-    # Rounding must not turn nearly all into all.
-    rounded = "100%" if share == 1 else f"{min(share, 0.99):.0%}"
-    return VERDICTS[summary["verdict"]].headline.format(share=rounded)
+PROTECTIONS = ("noise", "top-k", "quantize-bits", "epsilon", "momentum", "weight-decay")
+"""Settings that the stated training names only if they are on."""
 
 
 def flags(changes: Row) -> str:
@@ -57,6 +25,9 @@ def page(folder: OutputFolder) -> str:
     if "verdict" not in summary:
         return render("unfinished.html", folder=folder)
     findings, advice = summary["findings"], summary["recommended"]
+    budgets = sorted(
+        (each for each in findings if each.get("allowed_tpr")), key=lambda f: f["epsilon"]
+    )
     return render(
         "audit.html",
         folder=folder,
@@ -64,13 +35,19 @@ def page(folder: OutputFolder) -> str:
         summary=summary,
         headline=headline(summary),
         verdicts=VERDICTS,
-        stated=findings[0],
+        questions=QUESTIONS,
+        answers=audit_answers.answers,
+        explanation=audit_answers.explanation,
+        stated=audit_answers.stated(summary),
         best=next((each for each in findings if advice and each["name"] == advice["name"]), None),
         flags=flags,
-        training=TRAINING,
+        protections=PROTECTIONS,
+        metric="R²" if summary.get("metric") == "r2" else "accuracy",
         left_out=[each["name"] for each in summary["columns"] if each["kind"] == "left out"],
         exposure=_exposure(summary["columns"]),
-        tradeoff=_tradeoff(findings, summary["majority_rate"]),
+        inferred=_inferred(audit_answers.stated(summary)),
+        budgets=budgets,
+        budget_charts=_budget_charts(budgets, summary),
     )
 
 
@@ -87,26 +64,35 @@ def _exposure(columns: Sequence[Row]) -> Markup:
     return bar_chart("Values recovered, by column", bars, note=note) if bars else Markup()
 
 
-def _tradeoff(findings: Sequence[Row], majority: float) -> dict[str, Any] | None:
-    """Each setting as a numbered point: accuracy across, leakage up."""
-    measured = {
-        number: finding
-        for number, finding in enumerate(findings, start=1)
-        if finding["accuracy"] is not None and finding["excess"] is not None
-    }
-    if not measured:
-        return None
-    across = Axis.around([majority, *(each["accuracy"] for each in measured.values())], True)
-    up = Axis.around([0.0, 0.01, *(each["excess"] for each in measured.values())], True)
-    points: list[dict[str, Any]] = []
-    for number, finding in measured.items():
-        left, bottom = across.place(finding["accuracy"]), up.place(finding["excess"])
-        label = bottom
-        while any(
-            abs(left - other["left"]) < CROWDED[0] and abs(label - other["label"]) < CROWDED[1]
-            for other in points
-        ):
-            label += CROWDED[1] / 3
-        place = {"left": left, "bottom": bottom, "label": label}
-        points.append({"number": number, "finding": finding, **place})
-    return {"x": across, "y": up, "points": points}
+def _inferred(findings: Sequence[Row]) -> list[Markup]:
+    charts = []
+    for finding in findings:
+        columns = audit_answers.answers(finding)["attribute"].get("columns", ())
+        bars = [
+            Bar(c["column"], c["share"], (c["high"] - c["low"]) / 2, c["control"]) for c in columns
+        ]
+        note = "One column of a known member, inferred from all rounds. The tick is imputation."
+        title = f"Inferred: {finding['title'].lower()}"
+        charts += [bar_chart(title, bars, note=note)] if bars else []
+    return charts
+
+
+def _budget_charts(budgets: Sequence[Row], summary: Row) -> list[Markup]:
+    if len(budgets) < 2:
+        return []
+    names = [f"{each['epsilon']:.2g}" for each in budgets]
+
+    def line(name: str, key: str, reference: bool = False) -> Series:
+        return Series(name, names, [each[key] for each in budgets], reference=reference)
+
+    floor = Series(
+        "one answer for everyone", names, [summary["majority_rate"]] * len(names), reference=True
+    )
+    found = [
+        line("members found", "membership_tpr"),
+        line("control", "membership_control_tpr", True),
+    ]
+    return [
+        line_chart("What the model keeps", [line("the model", "accuracy"), floor], x_label="ε"),
+        line_chart("What the server finds", found, x_label="ε"),
+    ]

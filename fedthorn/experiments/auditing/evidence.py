@@ -10,7 +10,7 @@ import pandas as pd
 
 from fedthorn.core.estimates import Estimate
 from fedthorn.experiments.tabular import Trial
-from fedthorn.tables.reading import ColumnNote
+from fedthorn.tables import ColumnNote
 from fedthorn.tables.reading.grid import fold
 
 EXAMPLES = 5

@@ -1,17 +1,21 @@
-"""The changes that an audit tries. Each is a few settings, so a user can audit it in turn."""
+"""The trainings that an audit tries. Each is a few settings, so a user can audit it in turn."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
+from fedthorn.experiments.auditing.scenario import Scenario
 from fedthorn.experiments.auditing.subject import Subject
-from fedthorn.settings.audit import MOST_ROWS
+from fedthorn.settings.audit import AuditSettings
 
 GROWTH = 8
 """Larger batches, more steps and a sum of clients each multiply the rows in an update by this."""
-LOUD, QUIET = 5, 1
-"""Noise is tried at these multiples of the size of the update's own entries."""
+NOISE = 5
+"""Light noise is this multiple of an update's own entries. The usual noise is larger by the root
+of the times that a row is used, which is what averaging takes away."""
+BUDGETS = (1.0, 3.0, 8.0)
 USUAL = ("larger-batches", "noise", "dp-sgd")
-"""Those that are tried without --full."""
+"""The starts of the names of those that are tried without --full."""
 PLAIN_WORDS = {
     "batch-size": "More records are blended into each update.",
     "noise": "Each site blurs its update with random numbers.",
@@ -26,45 +30,78 @@ PLAIN_WORDS = {
 
 
 @dataclass(frozen=True)
-class Mitigation:
+class Variant:
+    """The user's settings with some `changes`. `about` says what they do, in plain words."""
+
     name: str
     title: str
     changes: dict[str, Any]
+    about: str = ""
 
-    @property
-    def about(self) -> str:
-        """What it does, in plain words."""
-        return " ".join(PLAIN_WORDS[name] for name in self.changes if name in PLAIN_WORDS)
+    def applied(self, settings: AuditSettings) -> AuditSettings:
+        return AuditSettings.of(settings.to_dict(), self.changes)
 
 
-def mitigations(subject: Subject, update_size: float) -> list[Mitigation]:
-    """What to try on top of the stated training, whose update has entries of this size."""
+STATED = Variant("stated", "Your settings", {})
+ONE_STEP = Variant("stated", "One step a round", {"local-steps": 1})
+ONE_EPOCH = Variant("one-epoch", "One epoch a round", {"local-epochs": 1})
+
+
+def stated_trainings(subject: Subject) -> list[Variant]:
+    """What the user stated: a step and an epoch, if they named neither and the two differ."""
     now = subject.settings
-    # A small table cannot grow an update eightfold, and is told so if it cannot even double it.
-    growth = max(2, min(GROWTH, min(subject.most_rows, MOST_ROWS) // now.update_rows))
-    batch, steps = now.batch_size * growth, now.local_steps * growth
+    if now.local_steps or now.local_epochs or subject.site_rows(now) <= now.batch_size:
+        return [STATED]
+    return [ONE_STEP, ONE_EPOCH]
+
+
+def mitigations(subject: Subject, base: Variant, played: Scenario, size: float) -> list[Variant]:
+    """What to try on top of the training `base`, whose updates had entries of this `size`."""
+    now, rows = played.settings, played.site_rows
+
+    def variant(name: str, title: str, changes: dict[str, Any]) -> Variant:
+        about = " ".join(PLAIN_WORDS[key] for key in changes if key in PLAIN_WORDS)
+        return Variant(name, title, base.changes | changes, about)
+
+    # A small site cannot grow an update eightfold, and is told so if it cannot even double it.
+    growth = max(2, min(GROWTH, rows // now.round_rows(rows)))
+    batch = min(now.batch_size * (growth if now.local_steps else GROWTH), rows)
+    uses = played.rounds * now.round_rows(rows) / rows
+    loud, light = (
+        float(f"{now.noise + NOISE * times * size:.1g}") for times in (math.sqrt(max(1, uses)), 1)
+    )
+    tried = [variant("noise", f"Added noise of {loud:g}", {"noise": loud})]
+    if batch > now.batch_size:
+        tried.insert(0, variant("larger-batches", f"Batches of {batch}", {"batch-size": batch}))
+    once = {"local-epochs": 1} if now.local_steps and now.epochs > 1 else {}
+    for number, epsilon in enumerate(_budgets(now.epsilon)):
+        name = f"dp-sgd-{epsilon:g}" if number else "dp-sgd"
+        tried.append(variant(name, f"DP-SGD at ε = {epsilon:g}", {"epsilon": epsilon} | once))
+    if light < loud:
+        tried.append(variant("light-noise", f"Added noise of {light:g}", {"noise": light}))
+    if now.local_steps:
+        steps = now.local_steps * growth
+        tried.append(
+            variant("more-steps", f"{steps} steps for each update", {"local-steps": steps})
+        )
     clients = now.summed_clients * growth
-    loud, quiet = (float(f"{now.noise + times * update_size:.1g}") for times in (LOUD, QUIET))
-    epsilon = min(1.0, now.epsilon / 2) if now.epsilon else 1.0
-    private = {"epsilon": epsilon}
-    if now.local_epochs > 1:
-        private |= {"local-epochs": 1}
     share, bits = (now.top_k or 1) / 10, max(1, (now.quantize_bits or 8) // 2)
-    tried = [
-        Mitigation("larger-batches", f"Batches of {batch}", {"batch-size": batch}),
-        Mitigation("noise", f"Added noise of {loud:g}", {"noise": loud}),
-        Mitigation("dp-sgd", f"DP-SGD at ε = {epsilon:g}", private),
-        Mitigation("light-noise", f"Added noise of {quiet:g}", {"noise": quiet}),
-        Mitigation("more-steps", f"{steps} steps for each update", {"local-steps": steps}),
-        Mitigation("secure-sum", f"Only the sum of {clients} clients", {"summed-clients": clients}),
-        Mitigation("top-k", f"Only the largest {100 * share:g}% of the update", {"top-k": share}),
-        Mitigation("quantization", f"Updates rounded to {bits} bits", {"quantize-bits": bits}),
+    tried += [
+        variant("secure-sum", f"Only the sum of {clients} sites", {"summed-clients": clients}),
+        variant("top-k", f"Only the largest {100 * share:g}% of the update", {"top-k": share}),
+        variant("quantization", f"Updates rounded to {bits} bits", {"quantize-bits": bits}),
     ]
     if subject.can_reencode:
         other = "ordinal" if now.encoding == "binary" else "binary"
-        tried.append(Mitigation("encoding", f"{other.title()} encoding", {"encoding": other}))
+        tried.append(variant("encoding", f"{other.title()} encoding", {"encoding": other}))
     if now.loss == "cross-entropy":
-        tried.append(Mitigation("mse-loss", "Squared-error loss", {"loss": "mse"}))
+        tried.append(variant("mse-loss", "Squared-error loss", {"loss": "mse"}))
     if now.loss == "cross-entropy" and subject.can_rank:
-        tried.append(Mitigation("ordinal-loss", "Ordinal labels", {"loss": "ordinal"}))
-    return [each for each in tried if now.mitigate and (now.full or each.name in USUAL)]
+        tried.append(variant("ordinal-loss", "Ordinal labels", {"loss": "ordinal"}))
+    return [each for each in tried if now.mitigate and (now.full or each.name.startswith(USUAL))]
+
+
+def _budgets(stated: float | None) -> list[float]:
+    """The usual budgets beside the stated one, with at least one that is tighter."""
+    tighter = [stated / 2] if stated and stated <= BUDGETS[0] else []
+    return tighter + [budget for budget in BUDGETS if budget != stated]

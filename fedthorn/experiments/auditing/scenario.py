@@ -1,110 +1,174 @@
-"""Training under one setting: its updates are attacked, and its accuracy is measured."""
+"""One way of training, as the server saw it: simulated, or recorded from a real site."""
 
-import math
+from abc import ABC, abstractmethod
+from copy import deepcopy
 from dataclasses import replace
+from functools import cached_property
 from statistics import fmean
 
-import torch
+import numpy as np
+import pandas as pd
+from torch import nn
 
 from fedthorn.core.seeds import derive, stream
-from fedthorn.errors import require
 from fedthorn.experiments import tabular
-from fedthorn.experiments.auditing.subject import Subject
-from fedthorn.experiments.tabular import Trial
-from fedthorn.leakage import Training, client_update
+from fedthorn.experiments.auditing.cohorts import Cohorts
+from fedthorn.experiments.tabular import Trial, labels_of
+from fedthorn.leakage import TableEncoder, Training, reconstruct
+from fedthorn.leakage.inference.gradients import Candidates
+from fedthorn.leakage.inference.transcript import Transcript
+from fedthorn.leakage.matching.dropout import with_unknown_dropout
 from fedthorn.settings.audit import AuditSettings
-from fedthorn.training.functional.model import flattened
-from fedthorn.training.privacy.dp_sgd import NoisePlan, check_model
+from fedthorn.tables import Table
+from fedthorn.training.functional.model import FunctionalModel, Weights
+from fedthorn.training.privacy.dp_sgd import NoisePlan
+from fedthorn.training.recipe import ALL_ROWS
 
-EASY_ROWS = 4
-CHECKPOINTS = 5
-"""Accuracy is the mean of this many tests, spread over the last tenth of the rounds."""
+MOST_READ = 2048
+"""Rows are read from updates of at most this many."""
+MOST_COMBINED, FEWEST_COMBINED_ROUNDS = 1024, 4
+EASY_ROWS = (4, 1)
+"""A linear model's gradient has room for one row only."""
 
 
-class Scenario:
-    """Building one raises FedthornError if this table and model cannot train that way."""
+class Scenario(ABC):
+    """What the four questions are asked of. Building one refuses a training that cannot be run.
 
-    def __init__(self, subject: Subject, settings: AuditSettings) -> None:
-        require(
-            settings.update_rows <= subject.most_rows,
-            f"an update from {settings.update_rows:,} rows leaves too few for the control: this "
-            f"table allows {subject.most_rows:,} (batch-size × local-steps × summed-clients)",
-        )
-        self.settings = settings
-        self.rows, self.test_rows = subject.encoded(settings.encoding)
-        self.model = subject.network(self.rows.encoder.width, settings.loss)
-        self.plan = None
-        if settings.epsilon:
-            check_model(self.model)
-            steps = settings.local_steps * settings.total_rounds
-            own_rows = subject.client_rows // settings.summed_clients
-            self.plan = NoisePlan.of(
-                settings.epsilon, settings.delta, own_rows, settings.batch_size, steps
-            )
-        self.training = Training(sends="weights").with_settings(
-            settings,
-            local_optimizer=settings.optimizer,
-            # A rate of zero is never trained with: its update's size is 0, which ends the audit.
-            learning_rate=settings.rate or 1.0,
-            classes=subject.dataset.classes,
-            clients=settings.summed_clients,
-            clip_norm=settings.clip_norm if self.plan else None,
-            noise_multiplier=self.plan.noise_multiplier if self.plan else 0.0,
-        )
-        self.rounds_done = 0
-        update = self._bare_update()
-        self.entries = len(update)
-        #: An unprotected update's length: the first round's, or the last one's if that is longer.
-        self.update_norm = float(update.norm()) if settings.rate else 0.0
+    Attributes:
+        transcripts: The audited site's, then the control's, then any others. `play` fills them.
+        final: The global weights in some of the last rounds.
+        update_norms: The length of each of the audited site's updates, before added noise.
+    """
+
+    def __init__(
+        self,
+        settings: AuditSettings,
+        cohorts: Cohorts,
+        model: nn.Module,
+        training: Training,
+        rounds: int,
+        plan: NoisePlan | None = None,
+    ) -> None:
+        self.settings, self.cohorts, self.model = settings, cohorts, model
+        self.training, self.rounds, self.plan = training, rounds, plan
+        self.site_rows = len(cohorts.members) // training.clients
+        self.steps = settings.round_steps(self.site_rows)
+        self.update_rows = settings.round_rows(self.site_rows) * training.clients
+        #: The attacker's copy of the model, with dropout at its mean.
+        self.network = FunctionalModel(with_unknown_dropout(model), training, self.encoder.width)
+        self.transcripts: list[Transcript] = []
+        self.final: list[Weights] = []
+        self.update_norms: list[float] = []
+
+    @abstractmethod
+    def play(self) -> None:
+        """Go through every round."""
+
+    @abstractmethod
+    def read_rows(self, trials: int, effort: float, late: bool) -> tuple[list[Trial], int]:
+        """Attacks on single updates, early or late, and the rounds of training before them."""
 
     @property
-    def update_size(self) -> float:
-        """The root mean square of that update's entries."""
-        return self.update_norm / math.sqrt(self.entries)
+    def encoder(self) -> TableEncoder:
+        return self.cohorts.members.encoder
 
-    def attack(self, number: int) -> Trial:
-        """Attack the model as it now is on one random batch. Every setting draws the same rows."""
-        settings = self.settings
-        self._train_until(settings.trained_rounds)
-        batch, others = self.rows.split(
-            settings.update_rows, stream(settings.seed, "batch", number)
+    @property
+    def peers(self) -> list[Transcript]:
+        """The other sites that took part in the same rounds as the audited one."""
+        return self.transcripts[1:]
+
+    @property
+    def finite(self) -> bool:
+        """Whether training never overflowed."""
+        return all(part.isfinite().all() for part in self.transcripts[0].late.update)
+
+    def candidates(self, rows: Table) -> Candidates:
+        network = self.network
+        targets = network.targets_of(network.classes(labels_of(rows), len(rows)))
+        return Candidates(rows.inputs.to(targets), targets)
+
+    def model_at(self, weights: Weights) -> nn.Module:
+        """The model, which is changed in place."""
+        for name, weight in zip(self.network.names, weights, strict=True):
+            self.model.get_parameter(name).detach().copy_(weight)
+        return self.model
+
+    @cached_property
+    def strangers(self) -> Table:
+        """The control for reading rows."""
+        held_out, public = self.cohorts.held_out, self.cohorts.public
+        if len(held_out) >= MOST_READ:
+            return held_out
+        features = pd.concat([held_out.features, public.features], ignore_index=True)
+        labels = np.concatenate([held_out.labels, public.labels])
+        return replace(held_out, features=features, labels=labels, persons=None)
+
+    def read_combined(self) -> Trial | None:
+        """Attack the mean update of the run's second half, in which noise has averaged out."""
+        late, members, training = self.transcripts[0].late, self.cohorts.members, self.training
+        fits = len(members) <= min(MOST_COMBINED, len(self.strangers))
+        if not (fits and self.rounds >= FEWEST_COMBINED_ROUNDS and self.finite):
+            return None
+        count = len(late.rounds)
+        mean = replace(
+            self.transcripts[0].training,
+            noise=self.transcripts[0].training.noise / count**0.5,
+            noise_multiplier=training.noise_multiplier / count**0.5,
+            top_k=None,
+            quantize_bits=None,
         )
-        seed = derive(settings.seed, "trial", number)
-        return tabular.attack(
-            self.model, batch, others, self.training, seed, effort=settings.effort
+        if self.update_rows < len(members) or self.steps > MOST_COMBINED:
+            # On average, steps on random rows are one long step on them all.
+            rate = training.learning_rate * self.steps
+            mean = replace(mean, batch_size=ALL_ROWS, local_epochs=1, learning_rate=rate)
+        update = {n: part / count for n, part in zip(self.network.names, late.update, strict=True)}
+        seed, effort = derive(self.settings.seed, "combined"), self.settings.effort
+        model = self.model_at(late.path[0])
+        found = reconstruct(
+            model, update, self.encoder, len(members), training=mean, effort=effort, seed=seed
         )
+        if found.table.empty:
+            return None
+        # The mean of many rounds fits any rows only roughly, which is no fault in the settings.
+        return tabular.scored(replace(found, inconclusive=None), members, self.strangers, seed)
 
     def attack_works(self) -> bool:
         """Whether the attack reads a few unprotected rows. If not, its failure means nothing."""
-        settings = self.settings
-        plain = Training(loss=settings.loss, classes=self.training.classes)
-        batch, others = self.rows.split(EASY_ROWS, stream(settings.seed, "easy"))
-        trial = tabular.attack(
-            self.model, batch, others, plain, settings.seed, effort=settings.effort
+        settings, training = self.settings, self.training
+        model = self.model_at(self.transcripts[0].samples[0][0])
+        plain = Training(
+            loss=training.loss, classes=training.classes, label_range=training.label_range
         )
-        return trial.score is not None and trial.score.excess > (1 - trial.score.control.cells) / 2
+        for rows in EASY_ROWS:
+            batch, _ = self.cohorts.members.draw(rows, 0, stream(settings.seed, "easy"))
+            marks = tabular.attack(
+                model, batch, self.strangers, plain, settings.seed, effort=settings.effort
+            ).score
+            if marks and marks.excess > (1 - marks.control.cells) / 2:
+                return True
+        return False
 
-    def finish_training(self) -> float | None:
-        """Train to the last round, and return the accuracy on rows held out."""
-        last, tests = self.settings.total_rounds, []
-        for remaining in reversed(range(CHECKPOINTS)):
-            self._train_until(last - remaining * last // (10 * CHECKPOINTS))
-            predicted = tabular.predict(self.model, self.test_rows, self.training)
+    def accuracy(self) -> float | None:
+        """On held-out rows, over the last rounds; R² for a number. None if training diverged."""
+        rows, tests = self.cohorts.held_out, []
+        truth = labels_of(rows)
+        for weights in self.final:
+            predicted = tabular.predict(deepcopy(self.model_at(weights)), rows, self.training)
             if predicted is None:
                 return None
-            tests.append((predicted == self.test_rows.labels).mean())
-        self.update_norm = max(self.update_norm, float(self._bare_update().norm()))
+            if self.training.label_range:
+                tests.append(1 - np.square(predicted - truth).mean() / (truth.var() or 1))
+            else:
+                tests.append((predicted == truth).mean())
         return fmean(tests)
 
-    def _train_until(self, round: int) -> None:
-        rounds, settings = range(self.rounds_done, round), self.settings
-        tabular.train(
-            self.model, self.rows, self.training, settings.update_rows, rounds, settings.seed
-        )
-        self.rounds_done = max(self.rounds_done, round)
+    def majority_rate(self) -> float:
+        """The accuracy of one answer for everyone, which for a number is an R² of 0."""
+        if self.training.label_range:
+            return 0.0
+        return tabular.majority_rate(self.cohorts.members.labels, self.cohorts.held_out.labels)
 
-    def _bare_update(self) -> torch.Tensor:
-        settings = self.settings
-        bare = replace(self.training, noise=0, noise_multiplier=0, top_k=None, quantize_bits=None)
-        batch, _ = self.rows.split(settings.update_rows, stream(settings.seed, "size"))
-        return flattened(client_update(self.model, batch.inputs, batch.labels, bare).values())
+
+def label_range(table: Table) -> tuple[float, float] | None:
+    values = table.label_values
+    return None if values is None else (float(values[0]), float(values[-1]))

@@ -1,6 +1,6 @@
-"""From trials to a verdict on one setting, and from verdicts to a recommendation."""
+"""From measurements to an answer for each question, one verdict, a gate and a recommendation."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -9,21 +9,26 @@ from scipy.stats import binom
 from fedthorn.core.estimates import Estimate
 from fedthorn.experiments.tabular import SCORES
 from fedthorn.leakage import Score
+from fedthorn.leakage.inference.rates import FALSE_POSITIVES, Rate
 from fedthorn.runs.folder import Row
 
 EXPOSED, PARTLY_EXPOSED = "exposed", "partly-exposed"
 ATTACK_FAILED, GUARANTEED = "attack-failed", "guaranteed"
-INCONCLUSIVE, NOT_TRIED = "inconclusive", "not-tried"
+INCONCLUSIVE, NOT_TRIED, NOT_APPLICABLE = "inconclusive", "not-tried", "not-applicable"
+RISING = (NOT_APPLICABLE, GUARANTEED, ATTACK_FAILED, INCONCLUSIVE, PARTLY_EXPOSED, EXPOSED)
 LEAKED = (EXPOSED, PARTLY_EXPOSED)
 HELD = (ATTACK_FAILED, GUARANTEED)
+ROW_FIGURES = (*SCORES, "certified_rows")
 
-MANY_RECORDS = 0.1
+MANY = 0.1
+"""From this excess on, a leak is called exposure."""
 NOTICEABLE = 0.01
-"""An excess counts as a leak above this, if its interval excludes zero."""
+"""An excess counts as a leak above this, if luck cannot explain it."""
 PLAIN = 0.03
-"""Above this it counts whatever the interval, so that few or noisy trials never pass a leak."""
+"""Above this, rows read count whatever the interval, so that few trials never pass a leak."""
+NOTICEABLE_AUC = 0.55
 FALSE_ALARMS = 0.01
-"""The chance, over all columns together, that one which does not leak is said to."""
+"""For each question, the chance that a site which leaks nothing is said to."""
 GUESSABLE = 0.95
 """Where the control gets this share of cells, no attack has room to show an excess."""
 LARGEST_EPSILON = 10.0
@@ -37,29 +42,76 @@ class ColumnLeak(NamedTuple):
     excess: float
 
 
-def judge(
-    trials: Sequence[Row], epsilon: float | None = None, column: ColumnLeak | None = None
+def rank(answer: Row) -> int:
+    return RISING.index(answer["verdict"])
+
+
+def leaks(answer: Row) -> bool:
+    return answer["verdict"] in LEAKED
+
+
+def unanswered(reason: str, verdict: str = INCONCLUSIVE) -> dict[str, Any]:
+    return {
+        "verdict": verdict,
+        "reason": reason,
+        **dict.fromkeys(("share", "low", "high", "control")),
+    }
+
+
+def judge_rate(rate: Rate, tests: int = 1) -> dict[str, Any]:
+    """The answer from one of `tests` rates, any of which would count as a leak."""
+    verdict = ATTACK_FAILED
+    if rate.excess > NOTICEABLE and rate.luck < FALSE_ALARMS / tests:
+        verdict = EXPOSED if rate.excess >= MANY else PARTLY_EXPOSED
+    figures = {name: getattr(rate, name) for name in ("share", "low", "high", "control", "cases")}
+    return {"verdict": verdict, "reason": None, **figures}
+
+
+def judge_membership(rate: Rate, auc: float, auc_luck: float) -> dict[str, Any]:
+    """Members may stand out at the top of the scores, or all through them."""
+    answer = judge_rate(rate, tests=2)
+    if rate.share <= FALSE_POSITIVES + NOTICEABLE:
+        answer["verdict"] = ATTACK_FAILED
+    stand_out = auc >= NOTICEABLE_AUC and auc_luck < FALSE_ALARMS / 2
+    if stand_out and not leaks(answer):
+        answer["verdict"] = PARTLY_EXPOSED
+    return answer | {"auc": auc, "stand_out": stand_out}
+
+
+def judge_rows(
+    trials: Sequence[Row], column: ColumnLeak | None = None, margin: float | None = None
 ) -> dict[str, Any]:
-    """The verdict on a setting, with each figure's mean and 95% interval. `column` leaks most."""
-    if reasons := [trial["inconclusive"] for trial in trials if trial["inconclusive"]]:
-        return without_figures(INCONCLUSIVE, reasons[0])
+    """Can rows be read? Each figure's mean and 95% interval, over the trials that had a result.
+
+    `column` leaks most. `margin` is the interval of the cells' excess if there is one trial.
+    """
+    reasons = [trial["inconclusive"] for trial in trials if trial["inconclusive"]]
+    counts = {"trials": len(trials), "inconclusive_trials": len(reasons)}
+    if not (trials := [trial for trial in trials if not trial["inconclusive"]]):
+        return without_figures(INCONCLUSIVE, reasons[0]) | counts
     figures: dict[str, Any] = {}
-    for name in (*SCORES, "certified_rows"):
-        estimate = _estimate([trial[name] for trial in trials])
+    for name in ROW_FIGURES:
+        estimate = _estimate(trial[name] for trial in trials)
         figures |= {name: estimate.mean, f"{name}_interval": estimate.interval}
+    figures["excess_interval"] = margin or figures["excess_interval"]
     figures["leaking_column"], figures["column_excess"] = column or (None, None)
-    records = _estimate([trial["exact_rows"] - trial["control_rows"] for trial in trials])
-    cells = _estimate([trial["excess"] for trial in trials])
-    private = epsilon is not None and epsilon <= LARGEST_EPSILON
-    verdict, reason = GUARANTEED if private else ATTACK_FAILED, None
-    if records.mean >= MANY_RECORDS:
+    records = _estimate(trial["exact_rows"] - trial["control_rows"] for trial in trials)
+    verdict, reason = ATTACK_FAILED, None
+    if records.mean >= MANY:
         verdict = EXPOSED
-    elif _leaks(records) or _leaks(cells) or figures["certified_rows"] > 0 or column:
+    elif (
+        _beyond(records.mean, records.interval)
+        or _beyond(figures["excess"], figures["excess_interval"])
+        or figures["certified_rows"] > 0
+        or column
+    ):
         verdict = PARTLY_EXPOSED
-    elif figures["control_accuracy"] >= GUESSABLE and not private:
+    elif reasons:
+        verdict, reason = INCONCLUSIVE, reasons[0]
+    elif figures["control_accuracy"] >= GUESSABLE:
         verdict = INCONCLUSIVE
         reason = "The rows are so alike that guessing gets nearly every value right."
-    return {"verdict": verdict, "reason": reason, **figures}
+    return {"verdict": verdict, "reason": reason, **figures, **counts}
 
 
 def leaking_column(scores: Sequence[Score]) -> ColumnLeak | None:
@@ -70,67 +122,105 @@ def leaking_column(scores: Sequence[Score]) -> ColumnLeak | None:
     """
     names = [name for score in scores[:1] for name in score.attack.columns]
     cells = sum(len(score.correct) for score in scores)
-    leaks = []
+    found = []
     for name in names:
-        found = fmean(score.attack.columns[name] for score in scores)
+        right = fmean(score.attack.columns[name] for score in scores)
         control = fmean(score.control.columns[name] for score in scores)
-        luck = binom.sf(round(found * cells) - 1, cells, control)
-        if found - control > PLAIN and luck < FALSE_ALARMS / len(names):
-            leaks.append(ColumnLeak(str(name), found - control))
-    return max(leaks, key=lambda leak: leak.excess, default=None)
+        luck = binom.sf(round(right * cells) - 1, cells, control)
+        if right - control > PLAIN and luck < FALSE_ALARMS / len(names):
+            found.append(ColumnLeak(str(name), right - control))
+    return max(found, key=lambda leak: leak.excess, default=None)
 
 
-def severity(finding: Row) -> tuple[bool, bool, float]:
-    """Orders findings by their verdict, and then by the largest share that `gate` watches."""
-    verdict = finding["verdict"]
-    if verdict not in LEAKED:
-        return False, False, 0.0
-    return True, verdict == EXPOSED, max(_watched(finding).values())
+def severity(rows: Row) -> tuple[int, float]:
+    """Orders readings of rows by their verdict, and then by the largest share that is gated."""
+    return rank(rows), max(_watched_rows(rows).values()) if leaks(rows) else 0.0
 
 
 def without_figures(verdict: str, reason: str) -> dict[str, Any]:
-    names = [name + end for name in (*SCORES, "certified_rows") for end in ("", "_interval")]
-    return {"verdict": verdict, "reason": reason, **dict.fromkeys(names)}
+    names = [name + end for name in ROW_FIGURES for end in ("", "_interval")]
+    absent = dict.fromkeys([*names, "leaking_column", "column_excess"])
+    return {"verdict": verdict, "reason": reason, **absent}
+
+
+def overall(answers: Iterable[Row], epsilon: float | None = None) -> dict[str, Any]:
+    """The worst answer's verdict. `epsilon` is a person's budget, if a check has upheld it.
+
+    A guarantee needs no attack to fail, so it stands where one could not be made at all. It does
+    not stand over trials that were made and came out inconclusive.
+    """
+    answers = list(answers)
+    worst = max(answers, key=rank)
+    doubted = any(each.get("inconclusive_trials") for each in answers)
+    if epsilon is not None and epsilon <= LARGEST_EPSILON and not (leaks(worst) or doubted):
+        return {"verdict": GUARANTEED, "reason": None}
+    return {"verdict": worst["verdict"], "reason": worst["reason"]}
+
+
+def useful(finding: Row, majority: float) -> bool:
+    """Whether the model is better than one answer for everyone."""
+    return finding["accuracy"] is not None and finding["accuracy"] > majority + NOTICEABLE
 
 
 def recommend(findings: Sequence[Row], majority: float) -> Row | None:
-    """The best of the settings that held and whose training did not diverge."""
+    """Of the settings that held and did not diverge: the smallest ε worth it, or else the best."""
     held = [each for each in findings if each["verdict"] in HELD and each["accuracy"] is not None]
     best = max(held, key=lambda finding: finding["accuracy"], default=None)
     if best is None:
         return None
     allowed = max(NOTICEABLE, (1 - WORTH_A_GUARANTEE) * (best["accuracy"] - majority))
-    guarantees = (each for each in held if each["verdict"] == GUARANTEED)
-    return next(
-        (each for each in guarantees if best["accuracy"] - each["accuracy"] <= allowed), best
-    )
+    guarantees = [
+        each
+        for each in held
+        if each["verdict"] == GUARANTEED
+        and useful(each, majority) == useful(best, majority)
+        and (best["accuracy"] - each["accuracy"] <= allowed or not useful(best, majority))
+    ]
+    return min(guarantees, key=lambda finding: finding["epsilon"], default=best)
 
 
 def gate(finding: Row, limit: float) -> str | None:
-    """Why the stated training fails `--fail-above`, or None if it passes."""
-    if finding["verdict"] == INCONCLUSIVE:
+    """Why a stated training fails `--fail-above`, or None if it passes."""
+    questions = finding["questions"]
+    shares = _watched_rows(finding) if finding["excess"] is not None else {}
+    if leaks(rows := questions["rows"]) and rows["combined_rounds"]:
+        shares |= {f"{words}, from rounds combined": s for words, s in _watched_rows(rows).items()}
+    for name, words in (
+        ("membership", "members found beyond the control"),
+        ("attribute", f"values of {questions['attribute'].get('column')!r} beyond imputation"),
+        ("rare", "rare categories told beyond the control"),
+    ):
+        if leaks(answer := questions[name]):
+            shares[words] = answer["share"] - answer["control"]
+    if leaks(members := questions["membership"]) and members.get("stand_out"):
+        shares["the membership AUC beyond one half"] = members["auc"] - 0.5
+    over = [f"{words}: {share:.1%}" for words, share in shares.items() if share > limit]
+    if over:
+        return f"{'; '.join(over)}, above the limit of {100 * limit:g}%"
+    open_ended = any(
+        answer["verdict"] == INCONCLUSIVE or answer.get("inconclusive_trials")
+        for answer in questions.values()
+    )
+    if finding["verdict"] == INCONCLUSIVE or (open_ended and finding["verdict"] != GUARANTEED):
         return "the audit is inconclusive"
-    for words, share in _watched(finding).items():
-        if share > limit:
-            return f"{words}: {share:.1%}, above the limit of {100 * limit:g}%"
     return None
 
 
-def _watched(finding: Row) -> dict[str, float]:
+def _watched_rows(rows: Row) -> dict[str, float]:
     shares = {
-        "whole records recovered": finding["exact_rows"],
-        "cells beyond the control": finding["excess"],
+        "whole records recovered": rows["exact_rows"],
+        "cells beyond the control": rows["excess"],
     }
-    if (column := finding["leaking_column"]) is not None:
-        shares[f"cells of column {column!r} beyond the control"] = finding["column_excess"]
+    if (column := rows["leaking_column"]) is not None:
+        shares[f"cells of column {column!r} beyond the control"] = rows["column_excess"]
     return shares
 
 
-def _leaks(excess: Estimate) -> bool:
-    return excess.mean > min(PLAIN, max(NOTICEABLE, excess.interval or 0.0))
+def _beyond(excess: float, interval: float | None) -> bool:
+    return excess > min(PLAIN, max(NOTICEABLE, PLAIN if interval is None else interval))
 
 
-def _estimate(values: Sequence[float]) -> Estimate:
+def _estimate(values: Iterable[float]) -> Estimate:
     estimate = Estimate.of(values)
     assert estimate is not None
     return estimate

@@ -1,15 +1,16 @@
 """From a recorded exchange to rows: what an attacker does with the model's definition."""
 
-import copy
+from collections.abc import Callable
 
 from torch import Tensor, nn
 
 from fedthorn.catalog.registry import suggest
 from fedthorn.core.layout import Model
 from fedthorn.errors import require
-from fedthorn.experiments.tabular import build_network, named_network
+from fedthorn.experiments.tabular import table_network
 from fedthorn.federation.federation import pick_device
 from fedthorn.leakage import METHODS, Reconstruction, TableEncoder, Training, reconstruct
+from fedthorn.leakage.embeddings import Embedded, one_hot
 from fedthorn.runs.recording import Capture
 from fedthorn.settings.reconstruction import ReconstructSettings
 from fedthorn.training.functional.model import FunctionalModel, flattened
@@ -18,17 +19,30 @@ from fedthorn.training.functional.model import FunctionalModel, flattened
 class CaptureAttacker:
     """Holds all that the attack may know. The true rows are nowhere in it."""
 
-    def __init__(self, settings: ReconstructSettings, encoder: TableEncoder) -> None:
+    def __init__(
+        self,
+        settings: ReconstructSettings,
+        encoder: TableEncoder,
+        network: nn.Module | Callable[..., nn.Module] | None = None,
+        label_range: tuple[float, float] | None = None,
+    ) -> None:
         method = settings.method
         require(method in METHODS, f"unknown method {method!r}; {suggest(method, METHODS)}")
         self.settings = settings
-        self.encoder = encoder
-        self.network = _build_network(settings, encoder.width).to(pick_device(settings.device))
+        model = str(settings.model) if network is None else network
+        outputs = 1 if label_range else settings.classes
+        self.network = table_network(model, encoder, outputs, settings.seed)
+        self.network.to(pick_device(settings.device))
+        embedded = self.network if isinstance(self.network, Embedded) else None
+        self.encoder = encoder if embedded is None else one_hot(encoder)
+        #: The network as the clients know it, whose names the recording has.
+        self.model = self.network if embedded is None else embedded.model
+        self.label_range = label_range
 
     def check(self, capture: Capture) -> None:
         """Refuse a model, schema or training that cannot have made this capture."""
         self._names(capture.sent)
-        FunctionalModel(self.network, self._training(capture), self.encoder.width)
+        FunctionalModel(self.network, self.training(capture), self.encoder.width)
 
     def rows(self, capture: Capture) -> int:
         counts = [self.settings.client_rows or count for count in capture.counts]
@@ -38,18 +52,23 @@ class CaptureAttacker:
         )
         return int(sum(filter(None, counts)))
 
-    def attack(self, capture: Capture) -> Reconstruction:
+    def load(self, capture: Capture) -> dict[str, Tensor]:
+        """Give the network the weights that were sent, and return the update under its names."""
         names = self._names(capture.sent)
         sent = {name: capture.sent[key] for name, key in names.items()}
-        self.network.load_state_dict(sent, strict=False)
-        trained = [name for name, each in self.network.named_parameters() if each.requires_grad]
-        returned = {name: capture.returned[names[name]] for name in trained}
+        self.model.load_state_dict(sent, strict=False)
+        trained = [name for name, each in self.model.named_parameters() if each.requires_grad]
+        update = self._update(sent, {name: capture.returned[names[name]] for name in trained})
+        own = [name for name, each in self.network.named_parameters() if each.requires_grad]
+        return dict(zip(own, update.values(), strict=True))
+
+    def attack(self, capture: Capture) -> Reconstruction:
         return reconstruct(
             self.network,
-            self._update(sent, returned),
+            self.load(capture),
             self.encoder,
             self.rows(capture),
-            training=self._training(capture),
+            training=self.training(capture),
             method=self.settings.method,
             effort=self.settings.effort,
             seed=self.settings.seed,
@@ -70,8 +89,8 @@ class CaptureAttacker:
 
     def _names(self, recorded: Model) -> dict[str, str]:
         """Each of the network's names with its key in the recording. Lists are matched in order."""
-        arrays = self.network.state_dict()
-        parameters = dict(self.network.named_parameters())
+        arrays = self.model.state_dict()
+        parameters = dict(self.model.named_parameters())
         advice = "pass the model that the clients trained, and the schema that encoded its rows"
         if all(key.isdecimal() for key in recorded):
             own = arrays if len(recorded) == len(arrays) else parameters
@@ -95,16 +114,12 @@ class CaptureAttacker:
             )
         return names
 
-    def _training(self, capture: Capture) -> Training:
+    def training(self, capture: Capture) -> Training:
         topology = "ring" if capture.topology == "ring" else "parallel"
         first = Training().with_settings(
-            self.settings, clients=len(capture.clients), topology=topology
+            self.settings,
+            clients=len(capture.clients),
+            topology=topology,
+            label_range=self.label_range,
         )
         return first.in_round(capture.round)
-
-
-def _build_network(settings: ReconstructSettings, width: int) -> nn.Module:
-    name = str(settings.model)
-    if (named := named_network(name)) is not None:
-        return copy.deepcopy(named).train()
-    return build_network(name, width, settings.classes, settings.seed)

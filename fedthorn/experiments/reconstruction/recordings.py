@@ -11,6 +11,7 @@ import pandas as pd
 
 from fedthorn.catalog import Spec
 from fedthorn.errors import FedthornError, require
+from fedthorn.experiments.launch.threads import sharing_cores
 from fedthorn.experiments.reconstruction.attacker import CaptureAttacker
 from fedthorn.leakage import Reconstruction, TableEncoder
 from fedthorn.report import draw
@@ -57,10 +58,11 @@ def reconstruct_recording(
     results: list[Row] = []
     status = "failed"
     try:
-        for capture in chosen:
-            if on_update:
-                on_update(len(results), len(chosen))
-            results.append(_attack(attacker, capture, len(results) + 1, folder))
+        with sharing_cores():
+            for capture in chosen:
+                if on_update:
+                    on_update(len(results), len(chosen))
+                results.append(_attack(attacker, capture, len(results) + 1, folder))
         status = "inconclusive" if all(row["inconclusive"] for row in results) else "completed"
     finally:
         folder.write_summary({"status": status, **_totals(results), **facts})
@@ -70,13 +72,19 @@ def reconstruct_recording(
     return folder
 
 
-def _choose_settings(recorded: Recording, given: Mapping[str, Any]) -> ReconstructSettings:
+def settings_left(recorded: Recording) -> dict[str, Any]:
+    """The training settings that a run left beside its recording."""
     # A recording may come from a stranger, so it may name neither a path nor code to import.
     stored = recorded.beside(recording.TRAINING).get("settings", {})
     left = {name: stored[name] for name in recording.TRAINING_SETTINGS if name in stored}
     if ":" in Spec.parse(str(left.get("model"))).name:
         del left["model"]
-    settings = ReconstructSettings.of(left, {k: v for k, v in given.items() if v is not None})
+    return left
+
+
+def _choose_settings(recorded: Recording, given: Mapping[str, Any]) -> ReconstructSettings:
+    given = {name: value for name, value in given.items() if value is not None}
+    settings = ReconstructSettings.of(settings_left(recorded), given)
     require(settings.model, "name the clients' network with --model package.module:name")
     return settings
 

@@ -8,18 +8,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from torch import nn
 
 from fedthorn.core.seeds import derive, stream
 from fedthorn.experiments import tabular
 from fedthorn.experiments.studies.metrics import confusion, rates
-from fedthorn.experiments.tabular import Integers, Rows, Trial
+from fedthorn.experiments.tabular import STRANGERS, Integers, Trial
 from fedthorn.federation.federation import pick_device
-from fedthorn.leakage import TableEncoder, Training
+from fedthorn.leakage import Training
 from fedthorn.runs.folder import Row
 from fedthorn.settings.audit import USUAL_MODEL
 from fedthorn.settings.study import StudySettings
+from fedthorn.tables import Table
 from fedthorn.tasks.tables import load_table
 
 ADULT, LAW = "adult", "lawschool"
@@ -87,7 +87,7 @@ class CaseRun:
     def attack(self, model: nn.Module, round: int = 0) -> dict[str, Trial]:
         """Both attackers on one update. As in the thesis, they are given the true labels."""
         case, trials = self.case, {}
-        batch, others = self.rows.split(case.rows, stream(self.seed, "batch", round))
+        batch, others = self.rows.draw(case.rows, STRANGERS, stream(self.seed, "batch", round))
         published = case.thesis.get(THESIS_TABLES.get(self.dataset, ""))
         for name, attacker in ATTACKERS.items():
             share = 1 if self.settings.full else attacker.quick_effort(case.rows)
@@ -127,9 +127,6 @@ class CaseRun:
 
 
 @cache
-def _encoded(dataset: str, encoding: str, data_dir: Path | None) -> tuple[Rows, Rows]:
-    table = load_table(dataset, data_dir)
-    encoder = TableEncoder.fit(table.features, encoding, labels=table.labels)
-    rows = Rows(table.features, table.labels, encoder)
-    train, test = np.split(np.arange(len(rows)), [table.train_rows])
-    return rows.take(train), rows.take(test)
+def _encoded(dataset: str, encoding: str, data_dir: Path | None) -> tuple[Table, Table]:
+    table = load_table(dataset, data_dir).encoded(encoding)
+    return table.train, table.test

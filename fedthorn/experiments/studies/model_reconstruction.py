@@ -8,7 +8,7 @@ from fedthorn.core.seeds import stream
 from fedthorn.experiments.studies.cases import ADULT, ATTACKERS, Case, CaseRun, Study
 from fedthorn.experiments.studies.metrics import Confusion, rates
 from fedthorn.experiments.studies.ring import BATCH, go_round, others_turns
-from fedthorn.experiments.tabular import Rows
+from fedthorn.tables import Table
 
 PEERS, BATCHES_PER_TURN = 4, 2
 QUICK_ROUNDS, FULL_ROUNDS = 5, 220
@@ -31,7 +31,9 @@ def play(case_run: CaseRun) -> None:
     for name in ATTACKERS:
         found = [trials[name].found for trials in rounds if trials[name].score]
         if found:
-            sources[name] = _joined([Rows(each.table, each.labels, true.encoder) for each in found])
+            sources[name] = _joined(
+                [Table(each.table, each.labels, schema=true.encoder) for each in found]
+            )
     sources["no information"] = _guessed(case_run, true)
     for name, rows in sources.items():
         trees = HistGradientBoostingClassifier(random_state=case_run.seed)
@@ -40,22 +42,22 @@ def play(case_run: CaseRun) -> None:
         _record_distributions(case_run, name, rows)
 
 
-def _joined(parts: list[Rows]) -> Rows:
+def _joined(parts: list[Table]) -> Table:
     features = pd.concat([part.features for part in parts], ignore_index=True)
-    return Rows(features, np.concatenate([part.labels for part in parts]), parts[0].encoder)
+    return Table(features, np.concatenate([part.labels for part in parts]), schema=parts[0].encoder)
 
 
-def _guessed(case_run: CaseRun, true: Rows) -> Rows:
+def _guessed(case_run: CaseRun, true: Table) -> Table:
     """The control: the true labels, beside cells drawn from their columns at random."""
     random = stream(case_run.seed, "guess")
     drawn = {
         name: column.sample(len(true), replace=True, random_state=random, ignore_index=True)
         for name, column in case_run.rows.features.items()
     }
-    return Rows(pd.DataFrame(drawn), true.labels, true.encoder)
+    return Table(pd.DataFrame(drawn), true.labels, schema=true.encoder)
 
 
-def _record_distributions(case_run: CaseRun, source: str, rows: Rows) -> None:
+def _record_distributions(case_run: CaseRun, source: str, rows: Table) -> None:
     for name, column in rows.features.items():
         binned = _binned(column, case_run.rows.features[name])
         for label, values in binned.groupby(rows.labels):

@@ -43,7 +43,7 @@ class Prover:
         self.network = problem.network.converted(torch.float64)
         self.layers = _row_wise_layers(problem)[:LAYERS]
         self.rows = problem.probe.double()[:0]
-        self.labels = torch.zeros(0, dtype=torch.long, device=problem.space.device)
+        self.labels = self.network.classes([], 0)
         self.certified = self.labels.bool()
         self.peeled = [call.outputs.double()[:0] for call in self.layers]
         #: Whether many rows lay in the row spaces, but with errors that fit no labels.
@@ -82,7 +82,11 @@ class Prover:
         if not len(rows):
             return 0
         errors = self._errors(rows)
-        counts = self._counts(rows, errors)
+        if self.network.regression:
+            mixture, counts = self._mixtures(rows, errors)
+            errors = [mixture[:, None] @ error for error in errors]
+        else:
+            counts = self._counts(rows, errors)
         copies = (counts.sum(1) - 1).clamp_min(0)
         # Each direction of the gradient needs a row of its own, which limits the copies. An update
         # of the wrong scale would otherwise pass for one that is full of duplicates.
@@ -99,6 +103,8 @@ class Prover:
             self.peeled[layer] = torch.cat([self.peeled[layer], total])
         entries = torch.repeat_interleave(counts.flatten())
         index, labels = entries // counts.shape[1], entries % counts.shape[1]
+        if self.network.regression:
+            labels = mixture[index] @ self.network.targets[:, 0]
         # Rounding to the nearest code, or to a number's decimals, can double an error.
         pinned = 2 * doubt < space.nearest_other_code(rows).clamp_max(PRECISION)
         # Two close rows that switch on the same units look like two copies of their weighted mean,
@@ -205,12 +211,12 @@ class Prover:
         errors = torch.autograd.grad(losses.sum(), [calls[c.position].outputs for c in self.layers])
         return [error.unflatten(0, (len(rows), classes)) for error in errors]
 
-    def _counts(self, rows: Tensor, errors: list[Tensor]) -> Tensor:
-        """Return how often each row occurs with each label; all zeros if no counts fit.
+    def _equations(self, rows: Tensor, errors: list[Tensor]) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the equations ``counts @ system = (1, 0, ...)``, and two sizes for their noise.
 
         Taking a true row's term delta a^T out of the gradient G lowers its rank. By Wedderburn's
-        formula that needs delta in G's column space and a^T G^+ delta = 1: linear equations in
-        the counts, which must have a solution in whole numbers.
+        formula that needs delta in G's column space and a^T G^+ delta = 1, which is linear in how
+        often the row occurs with each label.
         """
         assert self.witness is not None
         subspace = self.subspaces[self.witness]
@@ -221,17 +227,35 @@ class Prover:
         size = dual.norm(dim=1)[:, None, None]
         inside = error @ subspace.left
         system = torch.cat([inside @ dual[..., None], size * (error - inside @ subspace.left.T)], 2)
+        return system, inside, size[:, 0]
+
+    def _solved(self, counts: Tensor, system: Tensor, inside: Tensor, size: Tensor) -> Tensor:
+        """Mark the counts that meet their equations to within the noise."""
+        subspace = self.subspaces[self.witness or 0]
         wanted = torch.zeros_like(system[:, :1])
         wanted[..., 0] = 1
+        gaps = (counts @ system - wanted).norm(dim=2)
+        reach = (counts @ inside / subspace.values).norm(dim=2) + size
+        noise = subspace.noise * size * reach * subspace.spare_outputs**0.5
+        return gaps <= (SLACK * (noise + LEAST_GAP)).clamp_max(MAX_GAP)
+
+    def _mixtures(self, rows: Tensor, errors: list[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return each numeric label as a mixture of its range's ends, and a count of 1 or 0."""
+        system, *sizes = self._equations(rows, errors)
+        low, high = system[..., 0].T
+        share = (1 - low) / (high - low)
+        mixture = torch.stack([1 - share, share], dim=1).nan_to_num()
+        fits = self._solved(mixture[:, None], system, *sizes)
+        return mixture, (fits & (mixture > -MAX_GAP).all(1, keepdim=True)).long()
+
+    def _counts(self, rows: Tensor, errors: list[Tensor]) -> Tensor:
+        """Return how often each row occurs with each label; all zeros if no whole counts fit."""
+        system, *sizes = self._equations(rows, errors)
         # The labels' errors are linearly dependent, so each possible total is tried in turn.
         totals = torch.arange(1, self.missing + 1).to(system)[:, None]
         inverse = torch.linalg.pinv(torch.cat([system, torch.ones_like(system[..., :1])], 2))
         counts = (inverse[:, :1] + totals * inverse[:, -1:]).round().clamp_min(0)
-        gaps = (counts @ system - wanted).norm(dim=2)
-        reach = (counts @ inside / subspace.values).norm(dim=2) + size[:, 0]
-        noise = subspace.noise * size[:, 0] * reach * subspace.spare_outputs**0.5
-        tolerance = (SLACK * (noise + LEAST_GAP)).clamp_max(MAX_GAP)
-        fits = (gaps <= tolerance) & (counts.sum(2) == totals.T)
+        fits = self._solved(counts, system, *sizes) & (counts.sum(2) == totals.T)
         chosen = counts[torch.arange(len(rows)), fits.int().argmax(1)]
         return chosen.long() * fits.any(dim=1, keepdim=True)
 

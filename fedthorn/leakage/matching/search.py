@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedthorn.leakage.descent import Coordinates, Descent, possible_inputs
-from fedthorn.leakage.matching.labels import known_or_estimated
+from fedthorn.leakage.matching.labels import class_shares, known_or_estimated
 from fedthorn.leakage.matching.metric import Metric
 from fedthorn.leakage.matching.pooling import align, entropy_confidence
 from fedthorn.leakage.matching.priors import Codes, Marginals, recentre
@@ -27,6 +27,8 @@ REDRAWN = 0.15
 SWITCH_RATE, NUMBER_RATE, CODE_RATE, LABEL_RATE = 0.1, 0.1, 0.25, 0.03
 #: Labels wait for this share of a cycle, or rows would fade out instead of finding their place.
 LABEL_DELAY = 0.1
+#: A numeric label's first guesses are spread over about this share of its range.
+LABEL_SPREAD = 0.2
 #: The last quarter of a cycle cools to a standstill.
 COOLING = 4
 #: Final strength of the pushes towards valid categories, labels and codes.
@@ -56,7 +58,7 @@ class _Cycle:
 def match(problem: Problem) -> Guess:
     """Move a whole batch of relaxed rows and labels until its update is the observed one."""
     matcher = _Matcher(problem)
-    cycles = [matcher.anneal(matcher.draw(known_or_estimated(problem)))]
+    cycles = [matcher.anneal(matcher.draw(matcher.first_labels()))]
     # A second cycle is always run, since confidence comes from their agreement.
     for _ in range(max(2, problem.budget(CYCLES)) - 1):
         cycles.append(matcher.anneal(matcher.redraw(cycles[-1].variables)))
@@ -69,7 +71,7 @@ def match(problem: Problem) -> Guess:
     close = max(1, sum(cycle.distance <= POOLED * best.distance for cycle in cycles))
     return Guess.unproved(
         rows=ensemble[:close].quantile(0.5, dim=0),
-        labels=matcher.labels(best.variables).argmax(1),
+        labels=matcher.decided(best.variables),
         confidence=entropy_confidence(ensemble, problem.encoder),
         method="matching",
         unexplained=best.unexplained,
@@ -91,20 +93,36 @@ class _Matcher:
         label_rate = LABEL_RATE if problem.labels is None else 0
         self.early_rates = functional.pad(rates, (0, classes))
         self.late_rates = functional.pad(rates, (0, classes), value=label_rate)
-        self.push = functional.pad(torch.full_like(rates, PUSH), (0, classes), value=LABEL_PUSH)
+        # A numeric label is a mixture of its range's two ends, and stays one.
+        label_push = 0 if problem.network.regression else LABEL_PUSH
+        self.push = functional.pad(torch.full_like(rates, PUSH), (0, classes), value=label_push)
 
     def labels(self, variables: Tensor) -> Tensor:
         return variables[:, self.coordinates.size :]
 
+    def first_labels(self) -> Tensor:
+        problem = self.problem
+        if not problem.network.regression:
+            return functional.one_hot(known_or_estimated(problem), self.coordinates.classes)
+        share = class_shares(problem, published=False)[1].float()
+        high = (share + LABEL_SPREAD * problem.space.normal(problem.rows)).clamp(0, 1)
+        return torch.stack([1 - high, high], dim=1)
+
+    def decided(self, variables: Tensor) -> Tensor:
+        network, labels = self.problem.network, self.labels(variables)
+        return labels @ network.targets[:, 0] if network.regression else labels.argmax(1)
+
     def draw(self, labels: Tensor) -> Tensor:
         rows = self.coordinates.draw(len(labels), power=1.0, spread=0.5)
-        classes = functional.one_hot(labels, self.coordinates.classes)
-        return self.coordinates.project(torch.cat([rows, classes], dim=1))
+        return self.coordinates.project(torch.cat([rows, labels], dim=1))
 
     def redraw(self, variables: Tensor) -> Tensor:
         doubt = (variables * (1 - variables) * self.coordinates.switches).sum(1)
         worst = doubt.topk(round(REDRAWN * len(variables))).indices
-        fresh = self.draw(self.labels(variables).argmax(1))
+        labels = self.labels(variables)
+        if not self.problem.network.regression:
+            labels = functional.one_hot(labels.argmax(1), self.coordinates.classes)
+        fresh = self.draw(labels)
         return variables.index_copy(0, worst, fresh[worst])
 
     def anneal(self, variables: Tensor) -> _Cycle:

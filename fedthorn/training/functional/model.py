@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.func import functional_call, grad, replace_all_batch_norm_modules_, vmap
 
-from fedthorn.errors import FedthornError
+from fedthorn.errors import FedthornError, require
 from fedthorn.training.functional.losses import LOSSES
 from fedthorn.training.functional.training import Training
 
@@ -45,8 +45,12 @@ class FunctionalModel:
                 f"The model does not take rows of {width} inputs ({str(error).splitlines()[0]}): "
                 "use the encoder that it was trained with."
             ) from error
-        #: One target vector per class.
+        #: One target vector per class, or the two ends of a numeric label.
         self.targets = self.loss.targets(outputs.shape[1], training.classes).to(outputs)
+        self.regression = training.label_range is not None
+        if self.regression:
+            require(outputs.shape[1] == 1, "a numeric label needs a model with one output")
+            self.targets = outputs.new_tensor(training.label_range)[:, None]
 
     def outputs(self, weights: Weights, inputs: Tensor) -> Tensor:
         if weights is self.weights:
@@ -91,9 +95,16 @@ class FunctionalModel:
         other.targets = other.targets.to(dtype)
         return other
 
+    def targets_of(self, labels: Tensor) -> Tensor:
+        """Return each label's target vector."""
+        return labels[:, None].to(self.targets) if self.regression else self.targets[labels]
+
     def classes(self, labels: ArrayLike | Tensor, rows: int) -> Tensor:
-        """Return ``labels`` as class numbers, checked against the model's outputs."""
+        """Return ``labels`` as class numbers that fit the model's outputs, or as its numbers."""
         values = np.asarray(labels.cpu() if isinstance(labels, Tensor) else labels).reshape(-1)
+        if self.regression:
+            require(len(values) == rows, f"give one label for each of the {rows} rows")
+            return self.targets.new_tensor(values)
         count = len(self.targets)
         if len(values) != rows or not np.isin(values, np.arange(count)).all():
             raise FedthornError(

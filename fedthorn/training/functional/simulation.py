@@ -44,7 +44,7 @@ def client_update(
     training = training or Training()
     network = FunctionalModel(model, training, inputs.shape[1])
     inputs = inputs.to(network.targets)
-    targets = network.targets[network.classes(labels, len(inputs))]
+    targets = network.targets_of(network.classes(labels, len(inputs)))
     generator = torch.Generator().manual_seed(seed)
 
     def gradient(weights: Weights, step: LocalStep) -> Weights:

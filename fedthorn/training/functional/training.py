@@ -32,6 +32,8 @@ class Training(Recipe):
 
     sends: setting.Sends = "gradient"
     classes: setting.Classes = 2
+    label_range: tuple[float, float] | None = None
+    """The ends of a label that is a number, not a class. It needs `mse` and one output."""
     clients: PositiveInt = 1
     """The rows are split evenly among this many clients."""
     topology: Literal["parallel", "ring"] = "parallel"
@@ -55,6 +57,7 @@ class Training(Recipe):
         self.__post_init__()
         require(self.clip_norm or not self.noise_multiplier, "noise_multiplier needs clip_norm")
         require(self.topology != "ring" or self.sends == "weights", "a ring topology sends weights")
+        require(not self.label_range or self.loss == "mse", "a numeric label needs the mse loss")
         require(not self.max_grad_norm, "the attacks do not model max_grad_norm: leave it at 0")
 
     @property

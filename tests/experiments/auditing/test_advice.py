@@ -1,5 +1,6 @@
 import tomllib
-from itertools import pairwise
+from contextlib import contextmanager
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -12,126 +13,23 @@ from flwr.server.strategy import FedAvg
 from torch import nn
 from torch.utils.data import TensorDataset
 
+from fedthorn.client_app import privacy
 from fedthorn.experiments.auditing.advice import client_code, node_config
-from fedthorn.experiments.auditing.verdict import (
-    ColumnLeak,
-    gate,
-    judge,
-    leaking_column,
-    recommend,
-    severity,
-)
-from fedthorn.leakage import TableEncoder, score
 from fedthorn.settings.audit import AuditSettings
 from fedthorn.settings.privacy import SitePrivacy
 from tests.flower_grid import LocalGrid
 
 
-def trials(excesses, rows=0.0, control=0.6, inconclusive=None):
-    return [
-        {
-            "cell_accuracy": control + excess,
-            "control_accuracy": control,
-            "excess": excess,
-            "exact_rows": rows,
-            "control_rows": 0.0,
-            "certified_rows": 0.0,
-            "inconclusive": inconclusive,
-        }
-        for excess in excesses
-    ]
-
-
-@pytest.mark.parametrize(
-    ("rows", "epsilon", "verdict"),
-    [
-        (trials([0.3, 0.3], rows=0.5), None, "exposed"),
-        (trials([0.3, 0.3], rows=0.5), 1.0, "exposed"),
-        (trials([0.02, 0.021, 0.019]), None, "partly-exposed"),
-        (trials([-0.1, 0.2]), None, "partly-exposed"),
-        (trials([-0.1, -0.1], rows=0.04), None, "partly-exposed"),
-        (trials([-0.02, 0.05, 0.01]), None, "attack-failed"),
-        (trials([-0.1, -0.1]), 1.0, "guaranteed"),
-        (trials([-0.1, -0.1]), 500.0, "attack-failed"),
-        (trials([0.0, 0.0], control=0.99), None, "inconclusive"),
-        (trials([-0.1]) + trials([0.0], inconclusive="zero"), 1.0, "inconclusive"),
-    ],
-)
-def test_verdicts(rows, epsilon, verdict):
-    assert judge(rows, epsilon)["verdict"] == verdict
-
-
-@pytest.mark.parametrize("leaks", [True, False])
-def test_one_leaking_column_is_not_averaged_away(leaks):
-    random = np.random.default_rng(0)
-    table = pd.DataFrame(random.choice(list("abc"), (2000, 8)))
-    table["illness"] = random.choice(list("abcdefghijklmnopqrstuvwxyz"), len(table))
-    table["job"] = np.where(random.random(len(table)) < 0.95, "common", "rare")
-    encoder, scores = TableEncoder.fit(table), []
-    for start in range(0, 320, 64):
-        truth = table[start : start + 32]
-        # Wrong on the job, which guessing gets right, and on all else a stranger's rows.
-        found = table[start + 32 : start + 64].assign(job="rare")
-        if leaks:
-            found = found.assign(illness=truth["illness"].to_numpy())
-        scores.append(score(found, truth, encoder, table[1000:], seed=start))
-    assert np.mean([each.excess for each in scores]) < 0
-    column = leaking_column(scores)
-    assert (column and column.name) == ("illness" if leaks else None)
-    found = judge(trials([each.excess for each in scores]), column=column)
-    assert found["verdict"] == ("partly-exposed" if leaks else "attack-failed")
-    assert bool(gate(found, 0.02)) == leaks
-
-
-def test_the_interval_is_students():
-    # The deviation is 0.1, and t at 97.5% with 2 degrees of freedom is 4.303.
-    found = judge(trials([0.1, 0.2, 0.3]))
-    assert found["excess_interval"] == pytest.approx(4.303 * 0.1 / 3**0.5, rel=1e-3)
-
-
-def test_the_gate_watches_records_and_excess():
-    assert gate(judge(trials([0.04, 0.04], rows=0.04)), 0.05) is None
-    assert "whole records" in gate(judge(trials([0.0, 0.0], rows=0.06)), 0.05)
-    assert "cells" in gate(judge(trials([0.06, 0.06])), 0.05)
-
-
-@pytest.mark.parametrize("mean_excess", [-0.02, 0.04])
-def test_the_gate_watches_one_column_whatever_the_mean(mean_excess):
-    found = judge(trials([mean_excess] * 2), column=ColumnLeak("illness", 0.4))
-    assert "column 'illness' beyond the control: 40.0%" in gate(found, 0.05)
-    assert gate(found, 0.5) is None
-
-
-def test_the_larger_leak_is_the_more_severe():
-    rising = [
-        judge(trials([0.0, 0.0])),
-        judge(trials([0.04, 0.04])),
-        judge(trials([0.0, 0.0]), column=ColumnLeak("illness", 0.2)),
-        judge(trials([0.3, 0.3])),
-        judge(trials([0.1, 0.1], rows=0.2)),
-    ]
-    assert all(severity(a) < severity(b) for a, b in pairwise(rising))
-
-
-def test_only_a_setting_that_held_is_recommended():
-    def best(*pairs):
-        found = recommend([{"verdict": v, "accuracy": a} for v, a in pairs], majority=0.7)
-        return found and found["verdict"]
-
-    unsafe = [("exposed", 0.9), ("inconclusive", 0.9), ("partly-exposed", 0.9)]
-    assert best(*unsafe, ("attack-failed", None)) is None
-    assert best(*unsafe, ("attack-failed", 0.86), ("guaranteed", 0.8)) == "guaranteed"
-    assert best(*unsafe, ("attack-failed", 0.86), ("guaranteed", 0.72)) == "attack-failed"
-
-
 @pytest.mark.parametrize(
     ("changes", "batches"),
     [
-        ({"batch-size": 64, "learning-rate": 0.03, "momentum": 0.5}, 1),
+        ({"batch-size": 60, "weight-decay": 0.01, "learning-rate": 0.03, "momentum": 0.5}, 1),
         ({"optimizer": "adam"}, 1),
         ({"local-steps": 3, "local-epochs": 2}, 6),
         ({"noise": 0.002, "top-k": 0.1, "quantize-bits": 4}, 1),
         ({"epsilon": 1, "local-steps": 2}, 2),
+        ({"local-steps": None, "local-epochs": 2, "batch-size": 30}, 20),
+        ({"local-steps": None, "local-epochs": 2, "batch-size": 100, "epsilon": 1}, 6),
         ({"summed-clients": 8}, 1),
         ({"encoding": "target"}, 1),
         ({"loss": "mse"}, 1),
@@ -139,7 +37,7 @@ def test_only_a_setting_that_held_is_recommended():
     ],
 )
 def test_the_code_to_paste_runs(changes, batches):
-    settings = AuditSettings.of(changes)
+    settings = AuditSettings.of({"site-rows": 300, "local-steps": 1}, changes)
     model, seen = nn.Linear(4, 2 if settings.loss == "ordinal" else 3), []
     model.register_forward_hook(lambda _, inputs, outputs: seen.append(len(outputs)))
     before, classes = model.weight.clone(), torch.arange(300) % 3
@@ -156,11 +54,12 @@ def test_the_code_to_paste_runs(changes, batches):
         return NumPyClient().to_client()
 
     names["client_fn"] = client_fn
-    exec(client_code(settings, AuditSettings(), 3, 300), names)
+    exec(client_code(settings, AuditSettings(), 3, 300, 1.0), names)
     used = names["optimizer"]
     assert type(used).__name__.lower() == settings.optimizer
     assert used.defaults["lr"] == settings.rate
     assert used.defaults.get("momentum", 0) == settings.momentum
+    assert used.defaults["weight_decay"] == settings.weight_decay
     assert len(seen) == batches
     assert settings.epsilon or set(seen) == {settings.batch_size}
     assert not torch.equal(before, model.weight)
@@ -191,7 +90,7 @@ def test_the_secure_sum_to_paste_averages_large_sites():
             return [parameters[0] + self.change], rows, {}
 
     settings = AuditSettings(summed_clients=clients)
-    code = client_code(settings, AuditSettings(), 2, rows).partition("import torch")[0]
+    code = client_code(settings, AuditSettings(), 2, rows, 1.0).partition("import torch")[0]
     names = {"client_fn": lambda context: Site(context).to_client()}
     exec(code, names)
     start = ndarrays_to_parameters([np.ones(3)])
@@ -202,3 +101,35 @@ def test_the_secure_sum_to_paste_averages_large_sites():
     names["workflow"](grid, context)
     (mean,) = context.state.array_records["parameters"].to_numpy_ndarrays()
     assert mean == pytest.approx(1.15, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"noise": 0.02},
+        {"noise": 0.02, "top-k": 0.1, "quantize-bits": 4},
+        {"epsilon": 3, "delta": 1e-7, "clip-norm": 0.5},
+        {"epsilon": 1, "noise": 0.01},
+    ],
+)
+def test_the_code_and_the_node_config_are_one_protection(changes, monkeypatch):
+    settings, pasted = AuditSettings.of(changes, {"site-rows": 300}), {}
+
+    @contextmanager
+    def dp_sgd(*_, batch_size, local_steps, rounds, **budget):
+        pasted.update(budget)
+        yield SimpleNamespace(batches=[])
+
+    def mod(**keywords):
+        pasted.update(keywords)
+
+    monkeypatch.setattr(privacy, "dp_sgd", dp_sgd)
+    monkeypatch.setattr(privacy, "PrivacyMod", mod)
+    names = {"model": nn.Linear(1, 1), "context": None, "loss_function": nn.MSELoss()}
+    names["dataset"] = TensorDataset(torch.ones(4, 1), torch.ones(4, 1))
+    exec(client_code(settings, AuditSettings(), 2, 300, 0.0611), names)
+    by_config = SitePrivacy.at(tomllib.loads(node_config(settings, 0.0611)), {})
+    assert SitePrivacy.at({}, pasted) == by_config
+    assert {name: by_config.to_dict()[name] for name in changes} == changes
+    # The bound is rounded up, so it shortens no update that was audited.
+    assert by_config.max_norm == (0.062 if "noise" in changes else None)

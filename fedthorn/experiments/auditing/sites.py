@@ -1,0 +1,85 @@
+"""A simulated site: one round of its real local training, protection included."""
+
+import torch
+from torch import Tensor
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from fedthorn.leakage.dense import DenseStack
+from fedthorn.leakage.inference.gradients import Candidates
+from fedthorn.training.functional.model import FunctionalModel, Weights, flattened
+from fedthorn.training.functional.simulation import LocalStep, observe
+from fedthorn.training.functional.training import Training
+from fedthorn.training.privacy.distortions import add_noise, distort
+
+
+class Site:
+    """Rows that one client holds, or that `training.clients` share whose sum the server sees.
+
+    Each round a client draws `round_rows` of its rows and passes over them in one order, or takes
+    them all and shuffles them for each epoch. Under DP-SGD every step samples rows on its own.
+
+    Attributes:
+        norms: The length of each update before any noise was added to it.
+    """
+
+    def __init__(
+        self,
+        network: FunctionalModel,
+        stack: DenseStack | None,
+        rows: Candidates,
+        training: Training,
+        round_rows: int,
+        seed: int,
+    ) -> None:
+        self.network, self.rows, self.training = network, rows, training
+        self.differentiate = (stack or network).gradient
+        self.round_rows = round_rows
+        self.steps = training.steps(round_rows * training.clients)
+        self.generator = torch.Generator().manual_seed(seed)
+        self.norms: list[float] = []
+        self._sizes = [weight.numel() for weight in network.weights]
+        self._least_batch = 1 + any(isinstance(m, _BatchNorm) for m in network.model.modules())
+
+    def update(self, weights: Weights) -> Weights:
+        """What the server sees after a round that starts from `weights`."""
+        shares = torch.arange(len(self.rows.inputs)).tensor_split(self.training.clients)
+        clients = [self._steps(own) for own in shares]
+        # As one vector, the optimiser takes a few operations for each step and not for each layer.
+        (seen,) = observe([flattened(weights)], clients, self._gradient, self.training, self._send)
+        return self._layers(seen)
+
+    def _steps(self, own: Tensor) -> list[LocalStep]:
+        training, drawn, steps = self.training, self._shuffled(own)[: self.round_rows], []
+        for epoch in range(training.epochs):
+            batches = (self._shuffled(drawn) if training.shuffle else drawn).split(
+                training.batch_size
+            )
+            if training.noise_multiplier:
+                draws = (torch.rand(len(own), generator=self.generator) for _ in batches)
+                batches = tuple(own[draw * len(own) < training.batch_size] for draw in draws)
+            steps += [LocalStep(epoch, batch) for batch in batches]
+        return steps
+
+    def _gradient(self, weights: Weights, step: LocalStep) -> Weights:
+        training = self.training
+        if len(step.rows) < self._least_batch:
+            mean = torch.zeros_like(weights[0])
+        else:
+            mean = flattened(
+                self.differentiate(self._layers(weights[0]), *self.rows.take(step.rows))
+            )
+        if not (training.noise_multiplier and training.clip_norm):
+            return [mean]
+        spread = training.noise_multiplier * training.clip_norm / training.batch_size
+        return add_noise([mean * (len(step.rows) / training.batch_size)], spread, self.generator)
+
+    def _send(self, update: Weights) -> Weights:
+        self.norms.append(float(update[0].norm()))
+        return [flattened(distort(self._layers(update[0]), self.training, self.generator))]
+
+    def _layers(self, vector: Tensor) -> Weights:
+        parts = zip(vector.split(self._sizes), self.network.weights, strict=True)
+        return [part.view(weight.shape) for part, weight in parts]
+
+    def _shuffled(self, rows: Tensor) -> Tensor:
+        return rows[torch.randperm(len(rows), generator=self.generator)]
