@@ -141,7 +141,7 @@ def _tally(
     comparisons = [r for r in compare(scenarios, results) if r["defense"] in settings.defense]
     verdicts = judge(comparisons)
     judged = [result for result in results if result.defense in settings.defense]
-    tables = {
+    tables: dict[str, Sequence[Row]] = {
         "runs": [_run_row(result) for result in results],
         "clients": [_key(result) | each for result in judged for each in result.decisions],
         "comparisons": comparisons,

@@ -55,9 +55,8 @@ def load_scenarios(part: str = "all", path: Path | None = None) -> dict[str, Sce
 
 
 def _scenario(name: str, table: Mapping[str, Any], setups: Mapping[str, Any]) -> Scenario:
-    like = table.get("like")
-    known = like is None or str(like) in setups
-    require(known, f"there is no setup {like!r}; {suggest(str(like), setups)}")
+    like = str(table.get("like", ""))
+    require(not like or like in setups, f"there is no setup {like!r}; {suggest(like, setups)}")
     given = {public_name(k): v for each in (setups.get(like, {}), table) for k, v in each.items()}
     given.pop("like", None)
     held_out = given.pop("held-out", False)

@@ -19,7 +19,7 @@ def table_column(name: str, target: str, data_dir: Path | None = None) -> Task:
     table = load_table(name, data_dir)
     numeric = list(table.features.select_dtypes("number"))
     require(target in numeric, f"the target must be one of {', '.join(numeric)}, not {target!r}")
-    return _task(table.features, target, table.train_rows)
+    return _task(table.features, target, len(table.train))
 
 
 def diabetes() -> Task:
