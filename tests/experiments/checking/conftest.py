@@ -8,6 +8,7 @@ import pytest
 
 from fedthorn import experiments
 from fedthorn.experiments.checking import workers
+from fedthorn.experiments.checking.stage.apps import modules_from
 from fedthorn.experiments.checking.stage.performance import Performance
 from fedthorn.experiments.checking.stage.staging import Stage
 
@@ -92,9 +93,8 @@ def check(tmp_path, monkeypatch):
                     perform=lambda plays, _=None: (Performance(stage, p).run() for p in plays)
                 )
             finally:
-                for name, module in list(sys.modules.items()):
-                    if str(scratch) in str(vars(module).get("__file__")):
-                        del sys.modules[name]
+                for name in modules_from(scratch):
+                    del sys.modules[name]
 
     def run(project, **settings):
         settings = {"out": tmp_path / f"out-{next(serials)}", **settings}

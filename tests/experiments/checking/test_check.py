@@ -129,7 +129,7 @@ def test_an_early_score_does_not_stand_for_a_last_one_that_is_missing(check, toy
 
 def test_plays_reach_neither_the_project_nor_each_other(check, toy, tmp_path):
     resumes = """
-    plays = []
+    from parts.deep.memory import plays
     def serve(grid, context):
         plays.append(1)
         assert len(plays) == 1 and not os.path.exists("checkpoints")
@@ -141,6 +141,8 @@ def test_plays_reach_neither_the_project_nor_each_other(check, toy, tmp_path):
         strategy().start(grid, ArrayRecord([np.zeros(4)]), 3)
     """
     project = toy(resumes, f"log = '{tmp_path / 'toy/log.txt'}'")
+    (project / "parts/deep").mkdir(parents=True)
+    (project / "parts/deep/memory.py").write_text("plays = []")
     (project / "data").mkdir()
     (project / "data/rows.csv").write_text("1,2")
     (project / "model.txt").write_text("trained for a month")

@@ -2,7 +2,6 @@
 
 import pkgutil
 import sys
-from contextlib import suppress
 
 import pytest
 import torch
@@ -11,6 +10,7 @@ from pytest import approx
 
 from fedthorn.experiments.checking.project import Project
 from fedthorn.experiments.checking.stage import flower
+from fedthorn.experiments.checking.stage.apps import modules_from
 from fedthorn.runs.folder import OutputFolder
 from tests import projects
 from tests.flower_grid import LocalGrid
@@ -41,16 +41,13 @@ def test_the_swapped_project_keeps_a_record(name, tmp_path, monkeypatch):
     config = flower.run_config(project.run_config, "num-server-rounds=2")
     monkeypatch.chdir(project.folder)
     monkeypatch.syspath_prepend(project.folder)
-    loaded = set(sys.modules)
     try:
         client, server = map(pkgutil.resolve_name, (project.client_app, project.server_app))
         with torch.random.fork_rng(devices=[]):
             server(LocalGrid(client, 10, config), Context(1, 1, {}, RecordDict(), config))
     finally:
-        for module in sys.modules.keys() - loaded:
-            with suppress(AttributeError, TypeError):
-                if sys.modules[module].__file__.startswith(str(project.folder)):
-                    del sys.modules[module]
+        for module in modules_from(project.folder):
+            del sys.modules[module]
     folder = OutputFolder(out)
     rows = folder.rows("clients")
     assert len(rows) == 2 * (8 if name == "older" else 10)

@@ -34,14 +34,21 @@ def enter_afresh(folder: Copy) -> None:
     os.chdir(folder.path.parent)
     folder.restore()
     os.chdir(folder.path)
-    inside = f"{folder.path}{os.sep}"
-    for name, module in list(sys.modules.items()):
-        spec = getattr(module, "__dict__", {}).get("__spec__")
-        places = [spec.origin or "", *(spec.submodule_search_locations or ())] if spec else []
-        if any(place.startswith(inside) for place in places) and not name.startswith("fedthorn"):
-            del sys.modules[name]
+    for name in modules_from(folder.path):
+        del sys.modules[name]
     sys.path[:] = [str(folder.path), *(entry for entry in sys.path if entry != str(folder.path))]
     importlib.invalidate_caches()
+
+
+def modules_from(folder: Path) -> list[str]:
+    """Those loaded from it, with the namespace packages round them."""
+    files = {
+        name: getattr(module, "__dict__", {}).get("__file__")
+        for name, module in dict(sys.modules).items()
+    }
+    own = [name for name, file in files.items() if str(file).startswith(f"{folder}{os.sep}")]
+    parents = {name.rsplit(".", cut)[0] for name in own for cut in range(name.count(".") + 1)}
+    return [name for name in parents if name in own or (name in files and files[name] is None)]
 
 
 def load(reference: str, kind: type[T], folder: Path) -> T:
