@@ -74,6 +74,8 @@ class Defended(Screened):
         seed: for a defence that draws at random; keep it from clients. Default: system entropy.
     """
 
+    proximal_mu: float | None = None
+
     def __init__(
         self,
         defense: Defense | str,
@@ -99,7 +101,8 @@ class Defended(Screened):
         if not enforce and server_optimizer != "sgd":
             logger.warning("With enforce=False the model takes FedAvg's step, not the optimizer's")
         self.enforce = enforce
-        self.proximal_mu = proximal_mu
+        if proximal_mu is not None:  # or else FedProx, as a second base class, may have set it
+            self.proximal_mu = proximal_mu
         self.aggregator = Aggregator(defense, server_optimizer, min_replies, patience=math.inf)
         self.reply_reader = Reader()
         self._blank_state = copy.deepcopy(self.aggregator.state_dict())

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from flwr.app import ArrayRecord, ConfigRecord, Error, Message, MetricRecord
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
@@ -10,8 +10,6 @@ from fedthorn.core.layout import Layout, Model
 from fedthorn.errors import require
 from fedthorn.strategies.replies import records
 from fedthorn.strategies.wrapper import StrategyWrapper, with_arrays
-
-UNKNOWN_ERROR = 0
 
 
 class FedSGD(StrategyWrapper):
@@ -49,8 +47,7 @@ class FedSGD(StrategyWrapper):
             arrays = records.read_arrays(reply.content, self._model)
         except records.BadReply as fault:
             # Passed on as it is, a gradient could be taken for weights.
-            error = Error(UNKNOWN_ERROR, f"its gradient is unusable: {fault}")
-            return Message(error=error, metadata=reply.metadata)  # type: ignore[call-overload]
+            return records.to_error(reply.metadata, f"its gradient is unusable: {fault}")
         weights = {name: arrays[name] for name in self._model}
         for layer in Layout.of(self._model).layers:
             weights[layer.name] = self._model[layer.name] - rate * arrays[layer.name]

@@ -1,7 +1,7 @@
 """The adapter for projects on the older `flwr.server.strategy` API."""
 
 import hashlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Set
 from functools import wraps
 from typing import Any, cast
 
@@ -35,6 +35,7 @@ LOSS = "the loss"
 """Where an evaluation's loss stands among its metrics while they are screened."""
 
 Instructions = list[tuple[ClientProxy, FitIns]]
+Failures = list[tuple[ClientProxy, FitRes] | BaseException]
 Results = Mapping[int, FitRes | EvaluateRes]
 
 
@@ -51,7 +52,8 @@ def _noted(configure: Callable[..., Instructions]) -> Callable[..., Instructions
         self._defended.site_registry.register(names)
         if grid := next((client.grid for client in clients if hasattr(client, "grid")), None):
             self._defended.meet(grid)
-        self.strategy.expect(server_round, _arrays(parameters), [_node(c) for c, _ in asked])
+        self._asked_nodes = [_node(client) for client, _ in asked]
+        self.strategy.expect(server_round, _arrays(parameters), self._asked_nodes)
         return asked
 
     return configure_fit
@@ -86,6 +88,7 @@ class Legacy(FedAvg):
         self.strategy = strategy
         self.proximal_mu = inner.proximal_mu if proximal_mu is None else proximal_mu
         self._defended = inner
+        self._asked_nodes: list[int] = []
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
@@ -122,7 +125,7 @@ class Legacy(FedAvg):
         self,
         server_round: int,
         results: list[tuple[ClientProxy, FitRes]],
-        failures: list[tuple[ClientProxy, FitRes] | BaseException],
+        failures: Failures,
     ) -> tuple[Parameters | None, dict[str, Scalar]]:
         # Flower's SecAgg workflows put the one unmasked sum into every result.
         require(
@@ -135,9 +138,12 @@ class Legacy(FedAvg):
             return None, {}
         defended = self._defended
         replies = [self._reply(client, result) for client, result in results]
+        absent = {*self._asked_nodes} - {_node(client) for client, _ in results}
+        replies += _errors(absent, failures)
         arrays, _ = self.strategy.aggregate_train(server_round, replies)
 
-        parameters, summary = None, {}
+        parameters: Parameters | None = None
+        summary: dict[str, Scalar] = {}
         if defended.enforce:
             suspect = defended.flagged | defended.dropped
             vouched = defended.site_registry.vouched(_node(client) for client, _ in results)
@@ -217,9 +223,22 @@ class Legacy(FedAvg):
         said = {k: v for k, v in result.metrics.items() if k in NAME_KEYS and isinstance(v, str)}
         arrays = _arrays(result.parameters)
         content = RecordDict({"arrays": arrays, "metrics": count, "site": ConfigRecord({**said})})
-        metadata = Metadata(0, "", _node(client), 0, "", "", 0.0, DEFAULT_TTL, MessageType.TRAIN)
-        # This form needs no run identity, which the older API does not set.
-        return Message(content=content, metadata=metadata)  # type: ignore[call-overload]
+        return Message(content=content, metadata=_metadata(_node(client)))  # type: ignore[call-overload]
+
+
+def _metadata(node: int) -> Metadata:
+    """A message made with this needs no run identity, which the older API does not set."""
+    return Metadata(0, "", node, 0, "", "", 0.0, DEFAULT_TTL, MessageType.TRAIN)
+
+
+def _errors(absent: Set[int], failures: Failures) -> list[Message]:
+    """An error reply for each absent node that failed. An exception does not say whose it is."""
+    reasons = {_node(f[0]): f[1].status.message for f in failures if isinstance(f, tuple)}
+    if raised := {str(each) for each in failures if isinstance(each, BaseException)}:
+        sure = len(raised) == 1 and len(failures) == len(absent)
+        reason = min(raised) if sure else f"{min(raised)} (or that was another node's)"
+        reasons = dict.fromkeys(absent, reason) | reasons
+    return [records.to_error(_metadata(node), reason) for node, reason in reasons.items()]
 
 
 def _arrays(parameters: Parameters) -> ArrayRecord:

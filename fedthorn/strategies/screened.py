@@ -2,23 +2,23 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from logging import INFO, WARNING, getLogger
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypedDict, Unpack
 
-import torch
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 
 from fedthorn.aggregation.aggregator import Decision, Outcome
 from fedthorn.core.state import Stateful
 from fedthorn.errors import FedthornError, require
+from fedthorn.strategies.oversight import rows
 from fedthorn.strategies.oversight.sites import Sites
 from fedthorn.strategies.replies import records
+from fedthorn.strategies.replies.arrays import packed, unpacked
 from fedthorn.strategies.replies.metrics import Reported
 
 if TYPE_CHECKING:
@@ -125,7 +125,7 @@ class Screened(FedAvg):
             "round": self.last_round,
             "times_flagged": dict(self.times_flagged),
             "decisions": [dict(vars(each)) for each in self.outcome.decisions],
-            "arrays": self.last_arrays and {n: _packed(a) for n, a in self.last_arrays.items()},
+            "arrays": self.last_arrays and {n: packed(a) for n, a in self.last_arrays.items()},
             "parts": copy.deepcopy(parts),
         }
 
@@ -142,7 +142,7 @@ class Screened(FedAvg):
         self.times_flagged = Counter(state["times_flagged"])
         self.outcome = Outcome(None, [Decision(**each) for each in state["decisions"]])
         arrays = state["arrays"]
-        self.last_arrays = arrays and ArrayRecord({n: _unpacked(a) for n, a in arrays.items()})
+        self.last_arrays = arrays and ArrayRecord({n: unpacked(a) for n, a in arrays.items()})
         if self._journal:
             self._journal.run = state["run"]
 
@@ -215,7 +215,8 @@ class Screened(FedAvg):
             logger.warning("Round %d %s nothing: %s", round, verb, outcome.failure)
         if self._journal:
             claimed, _ = records.read_counts(contents, self.weighted_by_key)
-            self._journal.add_round(self._round_row(), self._client_rows(claimed))
+            clients = rows.of_clients(round, outcome, self.site_registry, claimed)
+            self._journal.add_round(rows.of_round(round, outcome, self.enforce), clients)
         self.keep(arrays)
 
     def keep(self, arrays: ArrayRecord | None) -> None:
@@ -241,6 +242,14 @@ class Screened(FedAvg):
     def totals(self) -> dict[str, int]:
         """Single numbers, since trackers such as TensorBoard take nothing else."""
         return {"num-flagged": len(self.flagged), "num-dropped": len(self.dropped)}
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        # A wrapper may have changed the model since it was aggregated, as by adding noise.
+        if self.last_arrays and dict(arrays) != dict(self.last_arrays):
+            self.keep(arrays)
+        return super().configure_evaluate(server_round, arrays, config, grid)
 
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
@@ -276,52 +285,8 @@ class Screened(FedAvg):
                 return average(list(complete.values()), self.weighted_by_key)
         return None
 
-    def _round_row(self) -> dict[str, Any]:
-        return {
-            "round": self.last_round,
-            "time": datetime.now(UTC).isoformat(timespec="seconds"),
-            "enforced": int(self.enforce),
-            "clients": len(self.outcome.decisions),
-            "flagged": len(self.flagged),
-            "dropped": len(self.dropped),
-            "failure": self.outcome.failure,
-            "defense_seconds": self.outcome.seconds,
-        }
-
-    def _client_rows(self, claimed: Mapping[int, float]) -> list[dict[str, Any]]:
-        sites, total = self.site_registry, sum(claimed.values())
-        vouched = sites.vouched(each.client for each in self.outcome.decisions)
-        return [
-            {
-                "round": self.last_round,
-                "client": each.client,
-                "site": sites.name(each.client),
-                "named_itself": int(sites.named_itself(each.client)),
-                "claimed_rows": claimed.get(each.client),
-                "vouched_rows": vouched.get(each.client),
-                "weight": each.weight,
-                "fedavg_weight": claimed[each.client] / total if each.client in claimed else None,
-                "score": each.score,
-                "flagged": None if each.flagged is None else int(each.flagged),
-                "dropped": int(each.dropped),
-                "reason": each.reason,
-            }
-            for each in sorted(self.outcome.decisions, key=lambda each: each.client)
-        ]
-
     def _log(self, level: int, round: int, verb: str, reasons: Mapping[int, str]) -> None:
         for node, reason in reasons.items():
             logger.log(
                 level, "Round %d: %s %s: %s", round, self.site_registry.label(node), verb, reason
             )
-
-
-def _packed(array: Array) -> list[Any]:
-    """An array's own bytes, since a checkpoint's tensors cannot have every dtype."""
-    data = torch.frombuffer(bytearray(array.data), dtype=torch.uint8)
-    return [array.dtype, list(array.shape), array.stype, data]
-
-
-def _unpacked(packed: Collection[Any]) -> Array:
-    dtype, shape, stype, data = packed
-    return Array(dtype, tuple(shape), stype, data.numpy().tobytes())

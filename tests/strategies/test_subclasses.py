@@ -84,8 +84,9 @@ def test_a_subclass_of_legacy_may_replace_configure_fit():
         (client, FitRes(Status(Code.OK, ""), ndarrays_to_parameters([np.full(2, value)]), 1, {}))
         for (client, _), value in zip(asked, [1.0, 2.0, 9.0], strict=False)
     ]
-    assert parameters_to_ndarrays(strategy.aggregate_fit(1, results, [])[0])[0].tolist() == [2, 2]
-    assert list(strategy.strategy.dropped) == [3]
+    parameters, _ = strategy.aggregate_fit(1, results, [MemoryError("no room")])
+    assert parameters_to_ndarrays(parameters)[0].tolist() == [2, 2]
+    assert strategy.strategy.dropped == {3: "it reported an error: 'no room'"}
 
 
 @pytest.mark.parametrize("inside", [False, True])

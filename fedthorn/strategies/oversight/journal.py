@@ -120,6 +120,7 @@ class Journal:
             lock.release()
             raise
         self._lock = lock
+        logger.info("Recording every decision in %s", path)
         # Under a wrapper of Flower's, or the older API, nobody says that the run is over.
         self._at_exit = weakref.finalize(self, _leave, self.folder, lock)
 

@@ -65,6 +65,17 @@ def shared(values: NDArray[Any]) -> Tensor:
     return torch.from_numpy(np.asarray(SimpleNamespace(base=values, __array_interface__=interface)))
 
 
+def packed(array: Array) -> list[Any]:
+    """An array for a checkpoint: as its own bytes, since safetensors lacks some dtypes."""
+    data = torch.frombuffer(bytearray(array.data), dtype=torch.uint8)
+    return [array.dtype, list(array.shape), array.stype, data]
+
+
+def unpacked(saved: list[Any]) -> Array:
+    dtype, shape, stype, data = saved
+    return Array(dtype, tuple(shape), stype, data.numpy().tobytes())
+
+
 def quote(text: str) -> str:
     """A client's words, cut short and with control characters escaped, to go in a log."""
     return repr(text if len(text) <= LONGEST_QUOTE else "…" + text[-LONGEST_QUOTE:])

@@ -55,8 +55,6 @@ def rebased(model: Arrays, replies: Sequence[Arrays]) -> dict[str, NDArray[Any]]
     median, which may be a mask of −∞. If it shows that most have diverged, zeros take the place of
     what is not finite, so that screening drops those replies.
     """
-    if not replies:
-        return dict(model)
     order = tuple(model)
     if model.keys() != replies[0].keys():
         ((order, _),) = Counter(tuple(reply) for reply in replies).most_common(1)

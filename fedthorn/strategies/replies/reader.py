@@ -86,7 +86,9 @@ class Reader(Stateful):
         for node in sorted(replies.keys() - kept.keys()):
             dropped[node] = forms.difference(forms.form_of(replies[node]), expected)
 
-        whole = forms.rebased(model, list(kept.values()))
+        # A minority that happens to reply alone has no say in the arrays that are not finite.
+        heard = winner != AS_SENT or 2 * len(kept) > len(asked)
+        whole = forms.rebased(model, list(kept.values())) if heard else model
         if not any(array.dtype.kind in "fc" for array in whole.values()):
             whole = {name: array.astype(np.float64) for name, array in whole.items()}  # as FedAvg
         base = {name: array for name, array in whole.items() if np.isfinite(array).all()}
@@ -111,6 +113,8 @@ class Reader(Stateful):
         """The form to expect of this round's replies, and any reason not to use them."""
         self.votes |= votes
         leader, count = (Counter(votes.values()).most_common(1) or [(AS_SENT, 0)])[0]
+        if leader == AS_SENT and 2 * count > len(asked):
+            self.chosen = AS_SENT
         if leader == AS_SENT or 2 * count <= len(votes):
             return AS_SENT, ""
         backers = sum(vote == leader for vote in self.votes.values())

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from flwr.app import Array, ArrayRecord, Message, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, Error, Message, Metadata, MetricRecord, RecordDict
 from torch import Tensor
 
 from fedthorn.aggregation import Updates
@@ -16,6 +16,7 @@ from fedthorn.strategies.replies import forms
 from fedthorn.strategies.replies.arrays import BadReply as BadReply
 from fedthorn.strategies.replies.arrays import decode, decode_all, quote, shared
 
+UNKNOWN_ERROR = 0
 COUNT_KEY = "num-examples"
 """The metric that holds a reply's sample count, unless a strategy names another."""
 
@@ -48,6 +49,11 @@ def to_reply(message: Message, arrays: Model, count: float, name: str = "arrays"
     """A training reply, as `FedAvg` expects it."""
     content = RecordDict({name: to_record(arrays), "metrics": MetricRecord({COUNT_KEY: count})})
     return Message(content, reply_to=message)
+
+
+def to_error(metadata: Metadata, reason: str) -> Message:
+    """A reply that says only that its node failed."""
+    return Message(error=Error(UNKNOWN_ERROR, reason), metadata=metadata)  # type: ignore[call-overload]
 
 
 def only_record(content: RecordDict) -> ArrayRecord:

@@ -3,6 +3,8 @@
 import gc
 import json
 import re
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -171,6 +173,27 @@ def test_a_report_that_is_behind_is_drawn_when_the_strategy_goes(tmp_path, monke
     play(DifferentialPrivacyServerSideFixedClipping(Median(out=tmp_path), 0, 1, 7), 3, weights)
     gc.collect()
     assert OutputFolder(tmp_path).summary["rounds"] == 3
+
+
+def test_the_saved_model_is_the_one_with_a_wrappers_noise(tmp_path):
+    inner, weights = Median(out=tmp_path, checkpoint=True), record({"w": np.zeros(9)})
+    result = play(DifferentialPrivacyServerSideFixedClipping(inner, 1, 1, 7), 1, weights, honest)
+    restored = Median()
+    restored.load_state_dict(checkpoint.load(tmp_path / "checkpoint.safetensors"))
+    assert restored.last_arrays["w"].data == result.arrays["w"].data
+
+
+def test_a_folder_of_format_1_is_continued(tmp_path):
+    """It holds two rounds of `client`, from a model of one zero array, under server momentum."""
+    shutil.copytree(Path(__file__).parent / "format-1", tmp_path, dirs_exist_ok=True)
+    strategy = Defended(Longest(), out=tmp_path, names=NAMES, server_optimizer="fedavgm")
+    strategy.load_state_dict(checkpoint.load(tmp_path / "checkpoint.safetensors"))
+    result = play(strategy, 1, strategy.last_arrays)
+    assert strategy.times_flagged == {11: 3}
+    assert column(tmp_path, "rounds", "round") == ["1", "2", "3"]
+    assert headline(tmp_path) == "Cork needs a look"
+    steps = 1 + (1 + 0.9) + (1 + 0.9 + 0.81)
+    assert result.arrays["head.weight"].numpy().mean() == pytest.approx(steps * STEP, rel=0.1)
 
 
 def test_the_older_api_keeps_a_record_and_a_state(tmp_path):

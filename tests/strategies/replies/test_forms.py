@@ -95,6 +95,16 @@ def test_a_minority_cannot_spoil_a_model_that_the_clients_bring():
     np.testing.assert_allclose(result["w"].numpy(), 1 + STEP, atol=STEP / 2)
 
 
+def test_a_minority_that_replies_alone_cannot_replace_a_mask():
+    def client(message, context):
+        message.content["arrays"] = record({"w": np.ones(5), "mask": np.zeros(2)})
+        return honest(message, context) if context.node_config["partition-id"] < 2 else None
+
+    model = record({"w": np.ones(5), "mask": np.array([0, -np.inf])})
+    result = Median().start(LocalGrid(client, 7), model, 1).arrays
+    assert result["mask"].numpy().tolist() == [0, -np.inf]
+
+
 def test_a_model_of_whole_numbers_is_averaged_as_fedavg_does():
     def client(message, context):
         reply, votes = honest(message, context), context.node_config["partition-id"]
