@@ -54,7 +54,11 @@ def protect_reply(
 
 def require_scalars(reply: RecordDict, privacy: SitePrivacy) -> None:
     """Lists, bytes and long texts can hold a whole model, and no noise reaches them."""
-    for record in (*reply.metric_records.values(), *reply.config_records.values()):
+    records: list[Mapping[str, object]] = [
+        *reply.metric_records.values(),
+        *reply.config_records.values(),
+    ]
+    for record in records:
         for name, value in record.items():
             longest = LONGEST_TEXT if isinstance(value, str) else 0
             require(

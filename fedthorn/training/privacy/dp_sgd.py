@@ -149,6 +149,13 @@ def private_steps(
                 weight.grad_sample = weight.grad_sample.nan_to_num(0.0, 0.0, 0.0)
             super().clip_and_accumulate()
 
+        def step(self, closure: Callable[[], float] | None = None) -> Any:
+            if closure:
+                with torch.enable_grad():
+                    closure()
+            with torch._C.DisableTorchFunction():  # RowsApart would slow each operation here
+                return super().step()
+
     private = Finite(
         optimizer,
         noise_multiplier=0.0,
