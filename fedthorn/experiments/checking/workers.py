@@ -102,7 +102,7 @@ class Worker:
     def _ask(self, line: str) -> bytes:
         """The answer, or nothing if the process has ended."""
         process = self._process
-        if process is None or process.stdin is None or process.stdout is None:
+        if self._closed or not (process and process.stdin and process.stdout):
             return b""
         with suppress(BrokenPipeError):
             process.stdin.write(f"{line}\n".encode())

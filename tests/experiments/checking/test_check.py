@@ -203,6 +203,48 @@ def test_replies_without_weights_are_never_called_safe(check, toy):
     assert all("no floating-point weights" in each["reason"] for each in summary["not_tried"])
 
 
+SECURELY_AGGREGATED = """
+from flwr.client import NumPyClient
+from flwr.client.mod import secaggplus_mod
+from flwr.common import ndarrays_to_parameters
+from flwr.server import LegacyContext, ServerConfig, strategy as older
+from flwr.server.workflow import DefaultWorkflow, SecAggPlusWorkflow
+
+class Client(NumPyClient):
+    def fit(self, parameters, config): return [(parameters[0] + 1) / 2], 1000, {}
+    def evaluate(self, parameters, config): return measure(*parameters)["error"], 10, {}
+
+client = ClientApp(lambda context: Client().to_client(), mods=[secaggplus_mod])
+
+def serve(grid, context):
+    mean = older.FedAvg(initial_parameters=ndarrays_to_parameters([np.zeros(4)]))
+    workflow = DefaultWorkflow(SecAggPlusWorkflow(num_shares=3, reconstruction_threshold=2))
+    workflow(grid, LegacyContext(context, ServerConfig(1), mean))
+"""
+
+
+def test_secure_aggregation_plays_but_cannot_be_attacked_or_defended(check, toy):
+    folder = check(toy(SECURELY_AGGREGATED), attack="ipm", nodes=3)
+    assert list(folder.found) == [("project", "none")]
+    assert folder.found["project", "none"]["score"] == approx(0.5, abs=1e-3)
+    assert all("secure aggregation" in each["reason"] for each in folder.summary["not_tried"])
+    assert "No fault or attack was tried" in folder.report.read_text()
+
+
+def test_a_defence_is_not_judged_on_one_node_at_a_time(check, toy):
+    project = toy("def strategy(): return FedAvg(fraction_train=0.01, min_train_nodes=1)")
+    summary = check(project, attack="none").summary
+    assert summary["swaps"] == []
+    assert "one node at a time" in summary["not_tried"][0]["reason"]
+
+
+def test_a_strategy_that_only_watches_does_not_pass_for_a_defence(check, toy):
+    shadow = "from fedthorn.strategies import Median\ndef strategy(): return Median(enforce=False)"
+    summary = check(toy(shadow), attack="ipm", defense="project", fail_above=0.1).summary
+    assert summary["strategy"] == "Median, watching only"
+    assert summary["failure"] == "ipm costs 0.387"  # (1 - (8 - 2 * 2) / 10 / 2)^3 - 1/8
+
+
 FAILS_ON_ONE_NODE = """
 def step(weights, round, context):
     if (context.node_config["partition-id"], round) == (7, 2):

@@ -56,7 +56,9 @@ def load(reference: str, kind: type[T], folder: Path) -> T:
         app = pkgutil.resolve_name(reference)
     except Exception as error:
         traceback.print_exc()
-        raise Crash(f"cannot load {reference}: {describe(error, folder)}") from None
+        missing = isinstance(error, ModuleNotFoundError)
+        advice = "; install the project's dependencies beside fedthorn" if missing else ""
+        raise Crash(f"cannot load {reference}: {describe(error, folder)}{advice}") from None
     if not isinstance(app, kind):
         raise Crash(f"{reference} is not a {kind.__name__}")
     return app

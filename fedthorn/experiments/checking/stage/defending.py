@@ -15,7 +15,8 @@ from unittest.mock import patch
 from flwr.app import ArrayRecord, Message, MetricRecord, RecordDict
 
 from fedthorn.experiments.checking.stage import flower
-from fedthorn.experiments.checking.stage.rounds import Round, only_arrays
+from fedthorn.experiments.checking.stage.rounds import Round, only_arrays, weights_in
+from fedthorn.experiments.checking.stage.stops import NotTried
 from fedthorn.strategies import Defended
 from fedthorn.strategies.wrapper import with_arrays
 
@@ -53,6 +54,13 @@ class Guard:
             content = copy.deepcopy(with_arrays(like, arrays).content)
             handed[node] = Message(content, reply_to=round.messages[node])
         return handed
+
+
+def require_comparable(replies: Mapping[int, Message]) -> None:
+    if len(replies) == 1:
+        raise NotTried("its ServerApp trains one node at a time, so a defence has none to compare")
+    if answered := [reply for reply in replies.values() if reply.has_content()]:
+        weights_in(answered[0])
 
 
 @contextmanager

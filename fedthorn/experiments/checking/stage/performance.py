@@ -18,7 +18,11 @@ from fedthorn.errors import FedthornError
 from fedthorn.experiments.checking.plays import Curve, Play, Record
 from fedthorn.experiments.checking.stage import apps, data, flower, observing
 from fedthorn.experiments.checking.stage.apps import FIRST_NODE, Nodes, category
-from fedthorn.experiments.checking.stage.defending import Guard, own_strategies_rehearsing
+from fedthorn.experiments.checking.stage.defending import (
+    Guard,
+    own_strategies_rehearsing,
+    require_comparable,
+)
 from fedthorn.experiments.checking.stage.grid import InProcessGrid
 from fedthorn.experiments.checking.stage.rounds import Round, stated_round
 from fedthorn.experiments.checking.stage.sabotage import FAULTS, Fault, Poisoning
@@ -29,6 +33,8 @@ from fedthorn.strategies import Defended
 
 
 class Performance:
+    """Every exchange passes here: nodes answer, the saboteur rewrites, and the guard defends."""
+
     def __init__(self, stage: Stage, play: Play) -> None:
         self.stage, self.play = stage, play
         self.record = Record()
@@ -96,7 +102,7 @@ class Performance:
 
     def _conclude(self) -> None:
         record, stage = self.record, self.stage
-        names = dict.fromkeys(type(each).__name__ for each in reversed(self.grid.strategies))
+        names = dict.fromkeys(_title(each) for each in reversed(self.grid.strategies))
         record.strategy = " around ".join(names)
         if self.saboteur and not record.bad_replies:
             raise NotTried(f"no malicious node attacked in the {record.rounds} rounds")
@@ -171,6 +177,8 @@ class Performance:
 
     def _intercept(self, round: Round, replies: dict[int, Message]) -> dict[int, Message]:
         record, bad = self.record, {}
+        if self.guard:
+            require_comparable(replies)
         if self.saboteur:
             own = [each for each in round.strategies if isinstance(each, Defended)]
             defended = self.guard.strategy if self.guard else next(iter(own), None)
@@ -184,6 +192,15 @@ class Performance:
         record.bad_flagged = (record.bad_flagged or 0) + len(self.guard.suspects & bad.keys())
         record.honest_flagged = (record.honest_flagged or 0) + len(self.guard.suspects & honest)
         return handed
+
+
+def _title(strategy: object) -> str:
+    name = type(strategy).__name__
+    return (
+        f"{name}, watching only"
+        if isinstance(strategy, Defended) and not strategy.enforce
+        else name
+    )
 
 
 def _node(message: Message) -> int:

@@ -1,15 +1,19 @@
 """A round of training as it passes through the grid, in either of Flower's APIs."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from flwr.app import ArrayRecord, Message
+from numpy.typing import NDArray
 
 from fedthorn.experiments.checking.stage.stops import NotTried
+from fedthorn.strategies.replies.arrays import BadReply, decode_all
 
 COUNT_KEYS = ("num-examples", "num_examples")
 """The names of a sample count in the message API and in the older one."""
+NO_WEIGHTS = "its messages hold no floating-point weights, as with trees or secure aggregation"
 
 
 @dataclass(frozen=True)
@@ -41,9 +45,20 @@ class Round:
 
 def only_arrays(message: Message) -> ArrayRecord:
     records = list(message.content.array_records.values())
-    if len(records) != 1:
+    if not records:
+        raise NotTried(NO_WEIGHTS)
+    if len(records) > 1:
         raise NotTried(f"its messages hold {len(records)} ArrayRecords, where FedAvg's hold one")
     return records[0]
+
+
+def weights_in(reply: Message) -> dict[str, NDArray[Any]]:
+    """A reply's floating-point arrays, without which there is nothing to attack or defend."""
+    with suppress(BadReply):
+        arrays = decode_all(only_arrays(reply))
+        if weights := {name: each for name, each in arrays.items() if each.dtype.kind in "fc"}:
+            return weights
+    raise NotTried(NO_WEIGHTS)
 
 
 def stated_round(message: Message) -> int | None:

@@ -1,26 +1,19 @@
 """What faulty and malicious nodes make of their training replies."""
 
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
-from typing import Any
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, Message, MetricRecord
-from numpy.typing import NDArray
 
 from fedthorn.aggregation import build_defense
 from fedthorn.attacks import Adversary
 from fedthorn.errors import require
 from fedthorn.experiments.checking.stage import flower
-from fedthorn.experiments.checking.stage.rounds import Round, only_arrays
-from fedthorn.experiments.checking.stage.stops import NotTried
+from fedthorn.experiments.checking.stage.rounds import Round, only_arrays, weights_in
 from fedthorn.strategies import Defended
 from fedthorn.strategies.adversaries.forging import Forger
-from fedthorn.strategies.replies.arrays import BadReply, decode_all
 from fedthorn.strategies.replies.reader import Reader
 from fedthorn.strategies.wrapper import with_arrays
-
-NO_WEIGHTS = "its replies hold no floating-point weights, as with trees or secure aggregation"
 
 Replies = Mapping[int, Message]
 
@@ -31,14 +24,14 @@ def offline(message: Message, reply: Message) -> Message:
 
 def nan(message: Message, reply: Message) -> Message:
     """Training has diverged."""
-    arrays, weights = only_arrays(reply), _weights(reply)
+    arrays, weights = only_arrays(reply), weights_in(reply)
     spoilt = {name: Array(np.full_like(each, np.nan)) for name, each in weights.items()}
     return with_arrays(reply, ArrayRecord({**arrays, **spoilt}))
 
 
 def wrong_shape(message: Message, reply: Message) -> Message:
     """A site runs another version of the model, whose last array has one more row."""
-    name, last = _weights(reply).popitem()
+    name, last = weights_in(reply).popitem()
     rows = np.atleast_1d(last)
     grown = Array(np.concatenate([rows, rows[-1:]]))
     return with_arrays(reply, ArrayRecord({**only_arrays(reply), name: grown}))
@@ -98,7 +91,7 @@ class Poisoning:
         attackers = [node for node in replies if self.adversary.attacking(node, round.number)]
         if not attackers:
             return {}
-        _weights(replies[attackers[0]])
+        weights_in(replies[attackers[0]])
         forger = Forger(round.sent(), round.count_key(replies), self._reader)
         visible = replies if self.adversary.sees_honest_updates else attackers
         seen = forger.gather({node: replies[node] for node in visible}, round.number)
@@ -107,12 +100,3 @@ class Poisoning:
             seen, len(replies), defended.aggregator.defense if defended else mean
         )
         return {node: forger.forged(replies[node], each) for node, each in forgeries.items()}
-
-
-def _weights(reply: Message) -> dict[str, NDArray[Any]]:
-    """A reply's floating-point arrays, without which there is nothing to spoil."""
-    with suppress(BadReply):
-        arrays = decode_all(only_arrays(reply))
-        if weights := {name: each for name, each in arrays.items() if each.dtype.kind in "fc"}:
-            return weights
-    raise NotTried(NO_WEIGHTS)
