@@ -173,7 +173,7 @@ def test_fldetector_predicts_from_each_clients_last_round():
     window, rng = 3, np.random.default_rng(0)
     defense = build(f"fldetector(window={window})")
     curvature, optima = rng.uniform(0.1, 0.4, SIZE), 3 + 0.1 * rng.normal(size=(16, SIZE))
-    w, past, last, errors = np.zeros(SIZE), [], {}, {client: [] for client in range(16)}
+    w, secants, last, errors = np.zeros(SIZE), [], {}, {client: [] for client in range(16)}
     for _ in range(8):
         clients = [0, 1, 2, *sorted(rng.choice(range(3, 16), 11, replace=False).tolist())]
         rows = curvature * (optima[clients] - w)
@@ -182,8 +182,8 @@ def test_fldetector_predicts_from_each_clients_last_round():
 
         kept = [not flag for flag in verdict.flagged]
         assert_close(verdict.aggregate, np.median(rows[kept], axis=0))
-        if len(past) > window:
-            moves, changes = np.diff(past[-window - 1 :], axis=0).swapaxes(0, 1)
+        if len(secants) >= window:
+            moves, changes = np.swapaxes(secants[-window:], 0, 1)
             hessian = literal.bfgs(moves, changes)
             missed = {
                 client: np.linalg.norm(last[client][0] + hessian @ (w - last[client][1]) - row)
@@ -193,10 +193,12 @@ def test_fldetector_predicts_from_each_clients_last_round():
             for client, error in missed.items():
                 errors[client].append(error / np.mean(list(missed.values())))
                 assert defense.errors[client] == pytest.approx(errors[client][-window:], rel=0.01)
-        assert kept == [len(past) <= window] * 3 + [True] * 11
+        assert kept == [len(secants) < window] * 3 + [True] * 11
+        if back := [row for row, client in enumerate(clients) if kept[row] and client in last]:
+            sent, models = np.swapaxes([last[clients[row]] for row in back], 0, 1)
+            secants.append((w - models.mean(0), np.median(rows[back], 0) - np.median(sent, 0)))
         last |= {client: (row, w) for client, row in zip(clients, rows, strict=True)}
-        past.append((w, verdict.aggregate.double().numpy()))
-        w = w + past[-1][1]
+        w = w + verdict.aggregate.double().numpy()
 
 
 def test_the_gap_statistic_tells_two_clusters_from_one():

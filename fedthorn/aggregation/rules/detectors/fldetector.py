@@ -26,21 +26,23 @@ class FLDetector(HistoryDefense):
     estimate of how updates change with the model. Its score is its mean error lately. If the gap
     statistic finds the scores clustered, the higher of two clusters sits the round out.
 
+    The paper fits H to differences of consecutive aggregates. With sampled clients those mostly
+    show who was drawn, so here both aggregates are of the same clients: now, and when last seen.
+
     It keeps each client's last update and the model it came from: up to two vectors a client.
 
     Args:
         window: the rounds behind H, and the errors behind a score. Scoring starts once H has them.
     """
 
-    remembers = ("moves", "changes", "previous", "last_sent", "last_seen", "models", "errors")
+    remembers = ("moves", "changes", "last_sent", "last_seen", "models", "errors")
 
     def __init__(self, window: int = 10, max_history_gib: float | None = None) -> None:
         super().__init__(max_history_gib)
         require(window >= 1, f"FLDetector's window must be at least 1, not {window}")
         self.window = window
-        self.moves: list[Tensor] = []  # S: differences of consecutive models
-        self.changes: list[Tensor] = []  # Y: differences of consecutive aggregates
-        self.previous: list[Tensor] = []  # the last model and its aggregate
+        self.moves: list[Tensor] = []  # S: how the model moved while clients were away
+        self.changes: list[Tensor] = []  # Y: how their median update changed meanwhile
         self.last_sent: dict[int, Tensor] = {}
         self.last_seen: dict[int, int] = {}  # a key of `models`
         self.models: dict[int, Tensor] = {}
@@ -52,7 +54,8 @@ class FLDetector(HistoryDefense):
         suspects = self._suspects(updates) if len(self.moves) == self.window else set()
         kept = [row for row in range(len(updates)) if row not in suspects]
         aggregate = order_statistics.median(updates, kept)
-        self._remember(updates, aggregate)
+        self._add_secant(updates, [row for row in kept if updates.clients[row] in self.last_sent])
+        self._remember(updates)
         reasons = [REASON if row in suspects else "" for row in range(len(updates))]
         return Verdict(aggregate, None, reasons)
 
@@ -96,14 +99,24 @@ class FLDetector(HistoryDefense):
 
         return updates.total(squared_errors).sqrt().cpu()
 
-    def _remember(self, updates: Updates, aggregate: Tensor) -> None:
-        model = updates.global_weights
-        if self.previous:
-            self.moves = [*self.moves, model - self.previous[0]][-self.window :]
-            self.changes = [*self.changes, aggregate - self.previous[1]][-self.window :]
-        self.previous = [model, aggregate]
+    def _add_secant(self, updates: Updates, rows: list[int]) -> None:
+        """A column of S and of Y, from the clients in `rows`, all of which were seen before."""
+        if not rows:
+            return
+        clients = [updates.clients[row] for row in rows]
+        sent = [self.last_sent[client] for client in clients]
+        models = [self.models[self.last_seen[client]] for client in clients]
+        change = order_statistics.median(updates, rows)
+        move = torch.empty_like(change)
+        for span in updates.spans():
+            change[span] -= order_statistics.median(Updates(stack(sent, span)))
+            move[span] = (updates.global_weights[span] - stack(models, span)).mean(0)
+        self.moves = [*self.moves, move][-self.window :]
+        self.changes = [*self.changes, change][-self.window :]
+
+    def _remember(self, updates: Updates) -> None:
         now = max(self.models, default=0) + 1
-        self.models[now] = model
+        self.models[now] = updates.global_weights
         for row, client in enumerate(updates.clients):
             self.last_sent[client], self.last_seen[client] = updates.row(row).clone(), now
         self.models = {key: self.models[key] for key in set(self.last_seen.values())}
