@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fedthorn.attacks.base import Attack, View, length
+from fedthorn.errors import require
 
 HALVINGS = 20
 """The paper stops at λ = 1e-5. A relative limit suits updates of any size."""
@@ -16,12 +17,22 @@ class FangKrum(Attack):
 
     Under partial knowledge Krum is played on the attackers' honest updates and one forgery, then
     on more copies of it until one is picked. Every trial needs only inner products.
+
+    Args:
+        reach: a fixed λ in place of the search. FedRoLA's code sends 0.01 under partial knowledge.
     """
 
     needs_peers = True
 
+    def __init__(self, reach: float | None = None) -> None:
+        require(reach is None or reach > 0, f"Fang's reach must be positive, not {reach}")
+        self.reach = reach
+
     def craft(self, view: View) -> Tensor:
         signs = view.mean.sign()
+        return signs.mul_(-(self.reach or self.search(view, signs)))
+
+    def search(self, view: View, signs: Tensor) -> float:
         rows = view.others or list(range(len(view.known)))
         between = view.known.squared_distances()[rows][:, rows]
         squares = view.known.gram().diagonal()[rows]
@@ -33,8 +44,8 @@ class FangKrum(Attack):
             for halvings in range(HALVINGS + 1):
                 reach = bound / 2**halvings
                 if krum_picks_copy(between, squares + 2 * reach * along + reach**2 * size, copies):
-                    return signs.mul_(-reach)
-        return signs.mul_(-reach)
+                    return reach
+        return reach
 
 
 def upper_bound(between: Tensor, squares: Tensor, copies: int) -> float:

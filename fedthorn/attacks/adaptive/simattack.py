@@ -9,7 +9,7 @@ from fedthorn.aggregation.updates import cosine
 from fedthorn.attacks.base import Attack, View, largest, length
 from fedthorn.errors import require
 
-SMALLEST_SHARE, LARGEST_SHARE, SHARE_STEP = 0.01, 0.99, 0.1
+SMALLEST_SHARE, SHARE_STEP = 0.01, 0.1
 QUANTILE = 0.05
 GRID_POINTS = 100
 
@@ -19,15 +19,25 @@ class SimAttack(Attack):
 
     λ is the largest that keeps a cosine of `tau` with μ, and leaves the forgery as like every
     known update as all but 5% of their pairs are like each other.
+
+    Args:
+        tau: the least cosine between the forgery and μ.
+        max_share: where the share starts, and its cap. It seldom falls, so at the authors' 0.99
+            the attackers are near copies. A lower cap hides them better and poisons less.
     """
 
     needs_peers = True
     remembers = ("share", "last_weights", "last_poison")
 
-    def __init__(self, tau: float = 0.01) -> None:
+    def __init__(self, tau: float = 0.01, max_share: float = 0.99) -> None:
         require(0 < tau < 1, f"SimAttack's tau is a cosine between 0 and 1, not {tau}")
+        require(
+            SMALLEST_SHARE <= max_share <= 1,
+            f"SimAttack's max-share is between {SMALLEST_SHARE} and 1, not {max_share}",
+        )
         self.tau = tau
-        self.share = LARGEST_SHARE
+        self.max_share = max_share
+        self.share = max_share
         self.last_weights: Tensor | None = None
         self.last_poison: Tensor | None = None
 
@@ -44,7 +54,7 @@ class SimAttack(Attack):
         if self.last_weights is not None and self.last_poison is not None:
             followed = (weights - self.last_weights) @ self.last_poison > 0
             share = self.share + (SHARE_STEP if followed else -SHARE_STEP)
-            self.share = min(max(share, SMALLEST_SHARE), LARGEST_SHARE)
+            self.share = min(max(share, SMALLEST_SHARE), self.max_share)
 
     def select_signs(self, view: View) -> Tensor:
         """sign(μ) on the coordinates where |μ| is largest in each layer, and 0 elsewhere."""

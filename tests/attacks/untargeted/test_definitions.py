@@ -113,6 +113,12 @@ def test_fang_adds_copies_under_partial_knowledge(signal):
     assert_close(forge("fang-krum", updates, 6), next(t for t in trials if t is not None))
 
 
+def test_fang_with_a_fixed_reach():
+    updates = honest_round()
+    expected = -0.01 * np.sign(known(updates, "partial").mean(0))
+    assert_close(forge("fang(reach=0.01)", updates), expected)
+
+
 def test_fang_on_trimmed_mean_draws_from_the_papers_four_intervals():
     honest = [[1, -1, -1, 1], [3, 9, -3, -9]]
     rows = torch.tensor([[2, 4, -2, -4]] * 400 + honest).float()
@@ -173,9 +179,10 @@ def literal_simattack(rows, share):
 
 
 @both
-def test_simattack_follows_algorithms_four_and_five(knowledge):
-    attack, weights = adversary("simattack", 5, knowledge), torch.zeros(SIZE)
-    steps = [(0.99, 1), (0.99, -1), (0.89, -1), (0.79, 1), (0.89, 1)]
+@pytest.mark.parametrize(("name", "cap"), [("simattack", 0.99), ("simattack(max-share=0.6)", 0.6)])
+def test_simattack_follows_algorithms_four_and_five(knowledge, name, cap):
+    attack, weights = adversary(name, 5, knowledge), torch.zeros(SIZE)
+    steps = [(cap, 1), (cap, -1), (cap - 0.1, -1), (cap - 0.2, 1), (cap - 0.1, 1)]
     for round, (share, model_follows) in enumerate(steps, start=1):
         updates = at_weights(honest_round(round=round), weights)
         expected, poison = literal_simattack(known(updates, knowledge), share)
