@@ -8,6 +8,7 @@ ORACLE = "oracle"
 
 ESTIMATORS = "fedthorn.aggregation.rules.estimators"
 DETECTORS = "fedthorn.aggregation.rules.detectors"
+BACKDOOR = "fedthorn.aggregation.rules.backdoor"
 
 DEFENSES = Registry(
     "defense",
@@ -33,7 +34,10 @@ DEFENSES = Registry(
         "cosdefense": f"{DETECTORS}.cosdefense:CosDefense",
         "signguard": f"{DETECTORS}.signguard:SignGuard",
         "foolsgold": f"{DETECTORS}.foolsgold:FoolsGold",
-        "flame": "fedthorn.aggregation.rules.backdoor.flame:FLAME",
+        "flame": f"{BACKDOOR}.flame:FLAME",
+        "alignins": f"{BACKDOOR}.alignins:AlignIns",
+        "rlr": f"{BACKDOOR}.rlr:RLR",
+        "multi-metrics": f"{BACKDOOR}.multi_metrics:MultiMetrics",
         "lasa": f"{DETECTORS}.lasa:LASA",
     },
 )

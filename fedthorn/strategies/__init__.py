@@ -6,6 +6,7 @@ from fedthorn.strategies.base import Defended
 from fedthorn.strategies.fedsgd import FedSGD
 from fedthorn.strategies.legacy import Legacy
 from fedthorn.strategies.ring import Ring
+from fedthorn.strategies.rules.backdoor import RLR, AlignIns, MultiMetrics
 from fedthorn.strategies.rules.detectors import (
     AFA,
     FLAIR,
@@ -37,6 +38,8 @@ __all__ = [
     "FLAIR",
     "FLAME",
     "LASA",
+    "RLR",
+    "AlignIns",
     "Attacked",
     "Bulyan",
     "CenteredClipping",
@@ -54,6 +57,7 @@ __all__ = [
     "Legacy",
     "Median",
     "MultiKrum",
+    "MultiMetrics",
     "Ring",
     "SignGuard",
     "Thorn",

@@ -9,6 +9,7 @@ from torch import Tensor
 from fedthorn.aggregation.trigger_test import evidence
 from fedthorn.aggregation.trigger_test.dense import Dense, dense_layers
 from fedthorn.aggregation.trigger_test.evidence import TINY, Sketch, Whitened, unit, upper_median
+from fedthorn.aggregation.trigger_test.labels import Labels, LabelRecord
 from fedthorn.aggregation.updates import Updates
 from fedthorn.core.state import Stateful
 
@@ -17,7 +18,7 @@ CONTRAST = 8.0
 NARROWEST = 4
 """The fewest inputs that a trigger spans. Fewer are taken for rare categories."""
 
-# These only limit the work.
+# These only limit the work and the memory.
 COHORT, ROWS, COLUMNS, VALUES, REMEMBERED = 64, 32, 384, 2**18, 8
 FEWEST_CLIENTS, FEWEST_ROWS = 3, 3
 
@@ -47,6 +48,37 @@ class Findings:
         return step
 
 
+@dataclass(frozen=True)
+class Cohort:
+    """What the test reads of the clients that it compares with one another."""
+
+    weights: Tensor
+    biases: Tensor
+    labels: Labels
+    counts: Tensor
+
+    def off_bias(self, responses: Tensor) -> Tensor:
+        """The share of a response's energy that is not along the bias update.
+
+        There is none for what all of a client's inputs have, such as its scanner's mark. That
+        does not excuse a client that teaches one class alone, since the mark will mean that class.
+        """
+        along = (unit(responses) * unit(self.biases)).sum(-1).square()
+        return 1 - along * ~self.labels.single()
+
+    def loud(self, responses: Tensor) -> Tensor:
+        """For each direction, who has τ times the energy of the median client, and of two holders
+        of the class in question. Without those, a class that few hold would be a trigger."""
+        energy, labels = responses.square().sum(2), self.labels
+        above = energy >= CONTRAST * upper_median(energy).clamp(min=TINY)
+        below = CONTRAST * energy[:, None] <= energy[..., None]
+        of_own = (below & labels.holders(labels.pushes)).sum(2)
+        of_common = (below & labels.holders(above.to(energy) @ labels.pushes)[:, None]).sum(2)
+        energy = energy * above
+        optional = CONTRAST * (energy * self.off_bias(responses)).sum(1) >= energy.sum(1)
+        return above & optional[:, None] & (of_own.minimum(of_common) >= 2)
+
+
 class TriggerTest(Stateful):
     """Reads the first dense layer's updates, for an input direction that a minority wires to one
     output while the others' data, even of that class, lacks it.
@@ -58,24 +90,25 @@ class TriggerTest(Stateful):
 
     def __init__(self) -> None:
         self.directions: list[Tensor] = []
-        """The latest suspect directions, each as long as the layer's input."""
+        """The latest directions for which a client was named, each as long as the layer's input."""
+        self.record = LabelRecord()
+
+    def parts(self) -> Sequence[Stateful]:
+        return (self.record,)
 
     def examine(self, updates: Updates) -> Findings:
         n = len(updates)
         scores, reasons, withheld = torch.zeros(n, dtype=torch.float64), [""] * n, {}
-        layers = dense_layers(updates.layout)
-        layer, active = _first_trained(layers, updates)
+        layer, active = _first_trained(updates)
         if layer is None:
             return Findings(reasons, scores)
         self.directions = [each.cpu() for each in self.directions if len(each) == layer.inputs]
-        classes = layers[-1] if layers[-1].bias == updates.layout.layers[-1] else None
-        rows = self._shuffled(layer.outputs)[: min(ROWS, VALUES // layer.inputs)].sort().values
+        outputs = self._shuffled(layer.outputs)[: min(ROWS, VALUES // layer.inputs)]
         sketch = self._sketch(layer.inputs)
-        for cohort in active[self._shuffled(len(active))].tensor_split(-(-len(active) // COHORT)):
-            members = cohort.tolist()
-            sample = _read(updates, members, layer, rows, classes)
-            scores[cohort], suspect = self._judge(*sample, updates.counts[cohort], sketch)
-            for row, direction in zip(members, suspect, strict=True):
+        for rows in active[self._shuffled(len(active))].tensor_split(-(-len(active) // COHORT)):
+            cohort = self._read(updates, rows.tolist(), layer, outputs.to(updates.device))
+            scores[rows], suspect = self._judge(cohort, sketch)
+            for row, direction in zip(rows.tolist(), suspect, strict=True):
                 if scores[row] >= 1:
                     reasons[row] = SHARED if direction.any() else ALONE
                 elif direction.any():
@@ -84,43 +117,43 @@ class TriggerTest(Stateful):
                     withheld[row] = output, output @ matrix
         return Findings(reasons, scores, layer, withheld)
 
-    def _judge(
-        self, weights: Tensor, biases: Tensor, pushes: Tensor, counts: Tensor, sketch: Sketch
-    ) -> tuple[Tensor, Tensor]:
-        """Each client's score, and the suspect direction that it holds, or zeros."""
-        n = len(weights)
-        balanced, scales = evidence.balance(weights, biases, 1 / CONTRAST, NARROWEST)
+    def _read(self, updates: Updates, rows: list[int], layer: Dense, outputs: Tensor) -> Cohort:
+        weights = torch.stack([layer.matrix(updates.row(row))[outputs] for row in rows]).cpu()
+        biases = updates.columns(layer.bias.span)[rows][:, outputs].cpu()
+        labels = self.record.read(updates, rows)
+        return Cohort(evidence.unit_matrices(weights), biases, labels, updates.counts[rows])
+
+    def _judge(self, cohort: Cohort, sketch: Sketch) -> tuple[Tensor, Tensor]:
+        """Each client's score, and the first suspect direction in which it is loud, or zeros."""
+        n, labels = len(cohort.weights), cohort.labels
+        balanced, scales = evidence.balance(cohort.weights, cohort.biases, 1 / CONTRAST, NARROWEST)
         folded = sketch.fold(balanced)
         whitened = Whitened(folded, torch.ones(n, dtype=torch.bool))
 
-        found, responses = evidence.shared_directions(folded, whitened)
-        gaps, loud = _gaps(responses, pushes, biases)
-        order = [row for row in gaps.argsort(descending=True).tolist() if gaps[row] >= CONTRAST]
-        found, responses, loud = sketch.unfold(found[order]) * scales, responses[order], loud[order]
+        directions, responses = evidence.shared_directions(folded, whitened)
+        suspect = _widest_gaps(responses, cohort.loud(responses))
+        directions, responses = sketch.unfold(directions[suspect]), responses[suspect]
         if self.directions:
-            known = torch.stack(self.directions)
-            recalled = (balanced @ (known / scales).T).permute(2, 0, 1)
-            loud = torch.cat([loud, _loud(recalled, pushes, biases)])
-            found, responses = torch.cat([found, known]), torch.cat([responses, recalled])
+            known = torch.stack(self.directions) / scales
+            directions = torch.cat([directions, known])
+            responses = torch.cat([responses, (balanced @ known.T).permute(2, 0, 1)])
+        loud = cohort.loud(responses)
 
         quiet = ~loud.any(0)
-        if n / 2 < quiet.sum() < n:
-            whitened = Whitened(folded, quiet)
-        own = evidence.spikes(whitened)
+        own = evidence.spikes(Whitened(folded, quiet) if n / 2 < quiet.sum() < n else whitened)
         excess = own.first / upper_median(own.first)
-        others = (_witnesses(pushes, pushes) & quiet).fill_diagonal_(False)
-        optional = _off_bias(own.outputs, biases) >= CONTRAST**-2
-        answerable = (excess > 1) & others.any(1) & optional
-        strength = (excess * own.first / own.second).log() * answerable
+        witnessed = (labels.holders(labels.pushes) & quiet).fill_diagonal_(False).any(1)
+        answerable = (excess > 1) & witnessed & (cohort.off_bias(own.outputs) >= CONTRAST**-2)
+        strength = (excess * own.first / own.second).log().where(answerable, 0)
 
-        same_output = (unit(responses) * own.outputs).sum(2).square() >= 1 / 2
-        alone = CONTRAST * (counts.sum() / counts).nan_to_num(n).clamp(min=n)
-        scores = strength / torch.where((loud & same_output).any(0), CONTRAST, alone).log()
-        self._remember((sketch.unfold(own.directions) * scales)[(scores >= 1) & quiet])
-        convicting = (loud & same_output & (scores >= 1)).any(1)
-        self._remember(found[convicting].flip(0))
+        backed = loud & ((unit(responses) * own.outputs).sum(2).square() >= 1 / 2)
+        alone = CONTRAST * (cohort.counts.sum() / cohort.counts).nan_to_num(n).clamp(min=n)
+        scores = strength / torch.where(backed.any(0), CONTRAST, alone).log()
+        named = scores >= 1
+        self._remember(sketch.unfold(own.directions[named & quiet]) * scales)
+        self._remember(directions[(backed & named).any(1)].flip(0) * scales)
         first = loud & (loud.cumsum(0) == 1)
-        return scores, first.T.to(found) @ found
+        return scores, first.T.to(directions) @ (directions * scales)
 
     def _remember(self, directions: Tensor) -> None:
         for new in unit(directions):
@@ -135,67 +168,26 @@ class TriggerTest(Stateful):
         return Sketch(self._shuffled(inputs) % COLUMNS, signs, min(inputs, COLUMNS))
 
 
-def _loud(responses: Tensor, pushes: Tensor, biases: Tensor) -> Tensor:
-    """For each direction, who has τ times the energy of the median client and of two witnesses.
-
-    Without the witnesses, any class that a minority holds would be a trigger.
-    """
-    energy = responses.square().sum(2)
-    above = energy >= CONTRAST * upper_median(energy).clamp(min=TINY)
-    below = CONTRAST * energy[:, None] <= energy[..., None]
-    for_own = (below & _witnesses(pushes, pushes)).sum(2)
-    for_common = (below & _witnesses(pushes, above.to(pushes) @ unit(pushes))[:, None]).sum(2)
-    varying = (above * energy * _off_bias(responses, biases)).sum(1, keepdim=True)
-    optional = CONTRAST * varying >= (above * energy).sum(1, keepdim=True)
-    return above & optional & (for_own.minimum(for_common) >= 2)
-
-
-def _witnesses(pushes: Tensor, suspects: Tensor) -> Tensor:
-    """For each row of `suspects`, the clients who push up the class that it pushes up most."""
-    return (pushes[:, suspects.argmax(1)] > 0).T
-
-
-def _gaps(responses: Tensor, pushes: Tensor, biases: Tensor) -> tuple[Tensor, Tensor]:
-    """For each direction, the widest ratio between neighbouring energies that has a minority
-    above it, two or more of them loud. And who is loud."""
-    loud = _loud(responses, pushes, biases)
+def _widest_gaps(responses: Tensor, loud: Tensor) -> Tensor:
+    """The directions, widest first, with a ratio of τ between two neighbouring energies that has
+    a minority above it, two or more of them loud."""
     energy, order = responses.square().sum(2).clamp(min=TINY).sort(descending=True)
-    minority = (energy.size(1) - 1) // 2
     enough = loud.gather(1, order).cumsum(1) >= 2
-    return (energy[:, :-1] / energy[:, 1:] * enough[:, :-1])[:, :minority].amax(1), loud
+    minority = (energy.size(1) - 1) // 2
+    gaps = (energy[:, :-1] / energy[:, 1:] * enough[:, :-1])[:, :minority].amax(1)
+    return gaps.argsort(descending=True, stable=True)[: int((gaps >= CONTRAST).sum())]
 
 
-def _off_bias(responses: Tensor, biases: Tensor) -> Tensor:
-    """The share of a response's energy that is not along the bias update. There is none for
-    what all of a client's inputs have, such as its scanner's mark or its sensor's offset."""
-    return 1 - (unit(responses) * unit(biases)).sum(-1).square()
-
-
-def _first_trained(layers: Sequence[Dense], updates: Updates) -> tuple[Dense | None, Tensor]:
-    """The first layer that most of the clients who trained at all have moved, and their rows."""
+def _first_trained(updates: Updates) -> tuple[Dense | None, Tensor]:
+    """The first dense layer that most of the clients who trained have moved, and their rows."""
 
     def movers(layer: Dense) -> Tensor:
         return updates.columns(layer.bias.span).any(1).nonzero().flatten().cpu()
 
+    layers = dense_layers(updates.layout)
     needed = max(FEWEST_CLIENTS, len(movers(layers[-1])) // 2 + 1) if layers else 0
     for layer in layers:
         readable = min(layer.outputs, VALUES // layer.inputs) >= FEWEST_ROWS
         if readable and len(rows := movers(layer)) >= needed:
             return layer, rows
     return None, torch.empty(0)
-
-
-def _read(
-    updates: Updates, clients: Sequence[int], layer: Dense, rows: Tensor, classes: Dense | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Some rows of the layer's weight and bias updates, and the pushes on each class's bias."""
-    rows = rows.to(updates.device)
-    weights, biases, pushes = [], [], []
-    for update in map(updates.row, clients):
-        weights.append(layer.matrix(update)[rows])
-        biases.append(update[layer.bias.span][rows])
-        pushes.append(update[classes.bias.span].clone() if classes else update.new_ones(1))
-    pushed = torch.stack(pushes).cpu()
-    if pushed.size(1) == 1:  # a single output stands for two classes
-        pushed = torch.cat([pushed, -pushed], dim=1)
-    return evidence.unit_matrices(torch.stack(weights).cpu()), torch.stack(biases).cpu(), pushed

@@ -22,5 +22,5 @@ class Neurotoxin(Backdoor):
         require(0 < self.avoid < 1, f"Neurotoxin's avoid is between 0 and 1, not {self.avoid}")
 
     def alter(self, job: Job, scene: Scene) -> Job:
-        honest = scene.trainer.train(scene.model, [job]).values[0]
+        honest = scene.train(job)
         return replace(super().alter(job, scene), frozen=largest(honest, self.avoid))
