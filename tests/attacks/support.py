@@ -12,15 +12,8 @@ SIZE = 304
 SPANS = [slice(0, 240), slice(240, 252), slice(252, 300), slice(300, 304)]
 LAST_WEIGHT = SPANS[2]
 
-ON_TRAINING = [
-    "label-flip",
-    "unscaled-inputs",
-    "swapped-columns",
-    "badnets",
-    "model-replacement",
-    "dba",
-    "neurotoxin",
-]
+BACKDOORS = [name for name, path in ATTACKS.entries.items() if ".backdoor." in path]
+ON_TRAINING = ["label-flip", "unscaled-inputs", "swapped-columns", *BACKDOORS]
 ON_UPDATES = [name for name in ATTACKS.entries if name not in ["none", *ON_TRAINING]]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from fedthorn.aggregation.trigger_test import evidence
 from fedthorn.aggregation.trigger_test.dense import Dense, dense_layers
 from fedthorn.aggregation.trigger_test.evidence import TINY, Sketch, Whitened, unit, upper_median
-from fedthorn.aggregation.trigger_test.labels import Labels, LabelRecord
+from fedthorn.aggregation.trigger_test.labels import LabelRecord, Labels
 from fedthorn.aggregation.updates import Updates
 from fedthorn.core.state import Stateful
 

@@ -18,6 +18,8 @@ class AlignIns(Defense):
         share: the share of coordinates that count as largest.
     """
 
+    needs_bound = True
+
     def __init__(self, share: float = 0.3, radius: float = 1.0) -> None:
         require(0 < share <= 1, f"AlignIns's share must be above 0 and at most 1, not {share}")
         require(radius > 0, f"AlignIns's radius must be positive, not {radius}")

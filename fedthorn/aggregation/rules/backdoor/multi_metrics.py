@@ -23,9 +23,16 @@ class MultiMetrics(Defense):
         self.keep = keep
 
     def aggregate(self, updates: Updates) -> Verdict:
-        manhattan = sum(torch.cdist(block, block, p=1).double() for _, block in updates.blocks())
+        def manhattan(span: slice) -> torch.Tensor:
+            block = updates.columns(span)
+            return torch.cdist(block, block, p=1)
+
         norms = updates.norms()
-        distances = [1 - updates.cosines(), torch.as_tensor(manhattan).cpu(), (norms[:, None] - norms).abs()]
+        distances = [
+            1 - updates.cosines(),
+            updates.total(manhattan).cpu(),
+            (norms[:, None] - norms).abs(),
+        ]
         x = torch.stack(distances).sum(2)
         # The score does not depend on the three's units, but which of them count as zero does.
         x /= x.amax(1, keepdim=True).clamp(min=1e-300)
