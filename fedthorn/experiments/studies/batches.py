@@ -1,6 +1,7 @@
 """Thesis §4.3: a client trains on several batches and sends the mean of their gradients."""
 
-from fedthorn.experiments.studies.cases import ADULT, Case, Study
+from fedthorn.experiments.studies.cases import ADULT, Case, CaseRun, Study
+from fedthorn.experiments.studies.membership import infer_membership
 from fedthorn.leakage import Training
 
 BATCH_COUNTS = (1, 8, 16, 64)
@@ -13,6 +14,12 @@ FIGURE_4_3 = {
 THESIS_ROWS, QUICK_ROWS = 1024, 256
 FEW_ROWS = 64
 """A size at which one batch leaks in full, so that a defence has something to show."""
+
+
+def _attack_rows_and_membership(run: CaseRun) -> None:
+    model = run.network()
+    run.attack(model)
+    infer_membership(run, model)
 
 
 def line(rows: int, epochs: int) -> list[Case]:
@@ -29,6 +36,7 @@ def line(rows: int, epochs: int) -> list[Case]:
                 learning_rate=0.001,
             ),
             thesis={ADULT: published},
+            play=_attack_rows_and_membership,
         )
         for count, published in zip(BATCH_COUNTS, FIGURE_4_3[epochs], strict=True)
     ]

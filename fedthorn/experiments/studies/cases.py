@@ -84,10 +84,14 @@ class CaseRun:
         model = tabular.build_network(USUAL_MODEL, self.rows.encoder.width, classes=2, seed=seed)
         return model.to(pick_device(self.settings.device))
 
+    def draw(self, round: int = 0) -> tuple[Table, Table]:
+        """The client's rows, and other rows of the table."""
+        return self.rows.draw(self.case.rows, STRANGERS, stream(self.seed, "batch", round))
+
     def attack(self, model: nn.Module, round: int = 0) -> dict[str, Trial]:
         """Both attackers on one update. As in the thesis, they are given the true labels."""
         case, trials = self.case, {}
-        batch, others = self.rows.draw(case.rows, STRANGERS, stream(self.seed, "batch", round))
+        batch, others = self.draw(round)
         published = case.thesis.get(THESIS_TABLES.get(self.dataset, ""))
         for name, attacker in ATTACKERS.items():
             share = 1 if self.settings.full else attacker.quick_effort(case.rows)

@@ -8,6 +8,7 @@ from fedthorn.runs.folder import OutputFolder, Row, grouped, number
 
 TRUE_ROWS = "true rows"
 TRIAL_FIGURES = ("cell_accuracy", "control_accuracy", "excess", "exact_rows", "thesis", "rows")
+MEMBERSHIP_FIGURES = ("membership_auc", "membership_tpr")
 MODEL_FIGURES = (
     *("inputs", "majority_rate", "accuracy", "precision", "recall", "specificity", "f1"),
     *("true_negatives", "false_positives", "false_negatives", "true_positives"),
@@ -16,10 +17,14 @@ BIN = ("dataset", "seed", "column", "label", "value")
 
 
 def tally(folder: OutputFolder) -> dict[str, list[Row]]:
-    """Write `figures.json`. Returns its `points` and `models`: means with their 95% intervals."""
+    """Write `figures.json`. Returns its headline tables: means with their 95% intervals."""
     tests = grouped(folder.rows("models"), "dataset", "model")
     headline: dict[str, list[Row]] = {
         "points": list(_points(folder.rows("trials"))),
+        "membership": [
+            key | {"x": int(key["x"])} | _means(own, MEMBERSHIP_FIGURES)
+            for key, own in grouped(folder.rows("membership"), "dataset", "setting", "x")
+        ],
         "models": [key | _means(own, MODEL_FIGURES) for key, own in tests],
     }
     shares = folder.rows("distributions")
