@@ -14,6 +14,7 @@ from fedthorn.errors import require
 from fedthorn.runs.recorder import Recorder
 from fedthorn.strategies.grid import wait_for_nodes
 from fedthorn.strategies.replies import records
+from fedthorn.strategies.replies.reader import Reader
 from fedthorn.strategies.screened import Screened, ScreenedKeywords
 
 
@@ -42,10 +43,11 @@ class Ring(Screened):
         recorder = Recorder(captures) if isinstance(captures, str | Path) else captures
         self.relay = Relay(recorder=recorder, patience=math.inf)
         self.curious, self.timeout = curious, timeout
+        self.reply_reader = Reader()
         self._contents: dict[int, RecordDict] = {}
 
     def stateful_parts(self) -> Mapping[str, Stateful]:
-        return {"relay": self.relay}
+        return {"relay": self.relay, "reader": self.reply_reader}
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -63,31 +65,47 @@ class Ring(Screened):
         self.meet(grid)
         self.relay.begin(self.begin(server_round), records.to_model(arrays))
         self._contents = {}
-        *others, self._last = peers
+        self._peers = peers
+        *others, last = peers
         for peer in others:
             replies = grid.send_and_receive([self._message(peer, config)], timeout=self.timeout)
             self._pass_on(peer, replies)
-        return [self._message(self._last, config)]
+        return [self._message(last, config)]
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        self._pass_on(self._last, replies)
+        self._pass_on(self._peers[-1], replies)
         outcome = self.relay.finish()
         arrays = None if outcome.model is None else records.to_record(outcome.model)
         self.conclude(self.relay.round, outcome, arrays, self._contents)
         return arrays, self.train_metrics(server_round, self._contents)
 
     def _message(self, peer: int, config: ConfigRecord) -> Message:
-        arrays = records.to_record(self.relay.model)
-        content = RecordDict({self.arrayrecord_key: arrays, self.configrecord_key: config})
+        self._carried = records.to_record(self.relay.model)
+        content = RecordDict({self.arrayrecord_key: self._carried, self.configrecord_key: config})
         return Message(content, peer, MessageType.TRAIN)
+
+    def _receive(self, peer: int, own: Iterable[Message]) -> records.Received:
+        model, round = self.relay.model, self.relay.round
+        return records.receive(own, model, self.weighted_by_key, round, [peer])
+
+    def _follow_form(self, own: Iterable[Message]) -> bool:
+        """Carry other arrays, as under FedBN, if with this reply most peers have sent them."""
+        contents, _ = records.by_node(own)
+        reading = self.reply_reader.read(self._carried, contents, self._peers)
+        if reading.objection or not reading.trained:
+            return False
+        self.relay.model = records.to_model(reading.to_record(reading.model))
+        if self.relay.known and self.relay.known.keys() != self.relay.model.keys():
+            self.relay.known, self.relay.between = None, {}
+        return True
 
     def _pass_on(self, peer: int, replies: Iterable[Message]) -> None:
         own = [reply for reply in replies if reply.metadata.src_node_id == peer]
-        received = records.receive(
-            own, self.relay.model, self.weighted_by_key, self.relay.round, [peer]
-        )
+        received = self._receive(peer, own)
+        if received.dropped and not self.resumable and self._follow_form(own):
+            received = self._receive(peer, own)
         self.relay.pass_on(peer, received.updates, received.dropped)
         # No arrays are kept, so that a lap's memory does not grow with its peers.
         for content in received.contents.values():

@@ -100,7 +100,8 @@ class FLTrust(Defended):
         )
         # Clients may keep some arrays at home, which the server has no need to.
         named = self.reply_reader.named(dict(trained))
-        content = RecordDict({"": ArrayRecord({n: named[n] for n in updates.model if n in named})})
+        shared = {name: array for name, array in named.items() if name in updates.model}
+        content = RecordDict({"arrays": ArrayRecord(shared) if shared else trained})
         try:
             arrays = records.read_arrays(content, updates.model)
         except records.BadReply as fault:

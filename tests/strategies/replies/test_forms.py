@@ -5,7 +5,7 @@ import pytest
 from flwr.app import ConfigRecord, Message
 
 from fedthorn.runs.recording import Recording
-from fedthorn.strategies import Attacked, Curious, Defended, FedSGD, Median
+from fedthorn.strategies import Attacked, Curious, Defended, FedSGD, Median, Ring
 from tests.flower_grid import LocalGrid
 from tests.strategies.support import STEP, arrays_of, build, honest, initial, record
 
@@ -45,6 +45,13 @@ def test_no_more_than_half_can_take_arrays_out_of_the_model(deviants):
     strategy = Median()
     assert list(play(strategy, keeping_home(lambda c, r: c < deviants))) == list(initial())
     assert list(strategy.dropped.values()) == ["it lacks the array 'norm.bias'"] * deviants
+
+
+def test_a_ring_follows_most_of_its_peers_and_no_fewer():
+    strategy = Ring()
+    assert list(play(strategy, keeping_home())) == SHARED
+    assert not strategy.dropped
+    assert list(play(Ring(), keeping_home(lambda c, r: c < 4))) == list(initial())
 
 
 def test_a_minority_cannot_veto_fedbn_either():
