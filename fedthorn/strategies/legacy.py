@@ -165,7 +165,8 @@ class Legacy(FedAvg):
         results: list[tuple[ClientProxy, EvaluateRes]],
         failures: list[tuple[ClientProxy, EvaluateRes] | BaseException],
     ) -> tuple[float | None, dict[str, Scalar]]:
-        loss, summary = None, {}
+        loss: float | None = None
+        summary: dict[str, Scalar] = {}
         if not self._defended.enforce:
             with self._defended.surviving("FedAvg's average of the evaluations"):
                 loss, summary = super().aggregate_evaluate(server_round, results, failures)

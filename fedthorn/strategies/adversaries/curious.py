@@ -148,7 +148,7 @@ def _shared_part(sent: Sent, names: Collection[str]) -> Sent:
     """The models without the arrays that every client keeps at home, as under FedBN."""
     models = {id(model): model for model in sent.values()}
     parts = {key: {n: a for n, a in model.items() if n in names} for key, model in models.items()}
-    return {node: parts[id(model)] for node, model in sent.items()}
+    return {node: parts[id(model)] or model for node, model in sent.items()}
 
 
 def _contents(messages: Iterable[Message]) -> dict[int, RecordDict]:

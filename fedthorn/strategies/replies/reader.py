@@ -73,7 +73,9 @@ class Reader(Stateful):
         model, replies, dropped = decode_all(sent), {}, {}
         for node, content in contents.items():
             try:
-                replies[node] = decode_all(only_record(content))
+                if not (record := only_record(content)):
+                    raise BadReply("it holds no arrays")
+                replies[node] = decode_all(record)
             except BadReply as fault:
                 dropped[node] = str(fault)
 

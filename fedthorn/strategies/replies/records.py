@@ -60,8 +60,6 @@ def only_record(content: RecordDict) -> ArrayRecord:
     records = list(content.array_records.values())
     if len(records) != 1:
         raise BadReply(f"it holds {len(records)} ArrayRecords, not one")
-    if not records[0]:
-        raise BadReply("it holds no arrays")
     return records[0]
 
 

@@ -101,7 +101,7 @@ class FLTrust(Defended):
         # Clients may keep some arrays at home, which the server has no need to.
         named = self.reply_reader.named(dict(trained))
         shared = {name: array for name, array in named.items() if name in updates.model}
-        content = RecordDict({"arrays": ArrayRecord(shared) if shared else trained})
+        content = RecordDict({"arrays": ArrayRecord(shared)})
         try:
             arrays = records.read_arrays(content, updates.model)
         except records.BadReply as fault:
