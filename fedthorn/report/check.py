@@ -87,12 +87,17 @@ def swap(change: Row, summary: Row) -> str:
     cost = change["clean_cost"]
     if cost is None:
         clean = "With no attack, the run fails"
-    elif figure(cost) == figure(0) or abs(cost) < summary["tolerance"] / 1000:
+    elif abs(cost) <= summary["tolerance"] / 1000:
         clean = f"With no attack, {summary['metric']} is the same"
     else:
         way = "worse" if cost > 0 else "better"
         clean = f"With no attack, {summary['metric']} is {figure(abs(cost))} {way}"
-    lists = {"It stops": "stops", "It does not stop": "misses", "It is worse under": "worsens"}
+    lists = {
+        "It stops": "stops",
+        "It softens": "softens",
+        "It does not stop": "misses",
+        "It is worse under": "worsens",
+    }
     effects = [f"{lead} {', '.join(change[key])}" for lead, key in lists.items() if change[key]]
     return ". ".join([VERDICTS[change["verdict"]], clean, *effects]) + "."
 

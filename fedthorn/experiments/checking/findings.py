@@ -1,5 +1,6 @@
 """What the plays' records say: how much each attack harms, what a swap changes, and the gate."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -10,6 +11,8 @@ from fedthorn.settings.check import CLEAN, PROJECT
 
 TOLERATED_SHARE = 0.05
 """Of the clean score or, if that is more, of how far training moved it."""
+CLEAR_FACTOR = 2
+"""By which one harm must exceed another for a defence to soften or worsen an attack."""
 
 Outcome = Literal["held", "harmed", "broken", "crashed"]
 
@@ -100,25 +103,21 @@ def swap(defense: str, findings: Sequence[Finding]) -> dict[str, Any] | None:
     own, other = ({f.attack: f for f in findings if f.defense == d} for d in (PROJECT, defense))
     if CLEAN not in other:
         return None
-    held = {
-        attack: (own[attack].outcome == "held", other[attack].outcome == "held")
-        for attack in own
-        if attack in other and attack != CLEAN
-    }
-
-    def those(before: bool, after: bool) -> list[str]:
-        return [attack for attack, pair in held.items() if pair == (before, after)]
-
-    stops, worsens = those(False, True), those(True, False)
-    costs = bool(worsens) or other[CLEAN].outcome != "held"
-    return {
-        "defense": defense,
-        "verdict": ("mixed" if costs else "helps") if stops else ("costs" if costs else "neutral"),
-        "clean_cost": other[CLEAN].harm,
-        "stops": stops,
-        "misses": those(False, False),
-        "worsens": worsens,
-    }
+    effects: dict[str, list[str]] = {"stops": [], "softens": [], "misses": [], "worsens": []}
+    for attack in (each for each in own if each in other and each != CLEAN):
+        before, after = _severity(own[attack]), _severity(other[attack])
+        if before and not after:
+            effects["stops"].append(attack)
+        elif before > CLEAR_FACTOR * after:
+            effects["softens"].append(attack)
+        elif after:
+            effects["worsens" if after > CLEAR_FACTOR * before else "misses"].append(attack)
+    helps, costs = (
+        effects["stops"] or effects["softens"],
+        effects["worsens"] or _severity(other[CLEAN]),
+    )
+    verdict = ("mixed" if costs else "helps") if helps else ("costs" if costs else "neutral")
+    return {"defense": defense, "verdict": verdict, "clean_cost": other[CLEAN].harm, **effects}
 
 
 def failure(findings: Sequence[Finding], missed: Sequence[str]) -> str | None:
@@ -135,3 +134,7 @@ def failure(findings: Sequence[Finding], missed: Sequence[str]) -> str | None:
 
 def _share(part: int | None, whole: int) -> float | None:
     return part / whole if part is not None and whole else None
+
+
+def _severity(finding: Finding) -> float:
+    return {"held": 0.0, "harmed": finding.harm or 0.0}.get(finding.outcome, math.inf)

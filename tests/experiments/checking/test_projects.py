@@ -60,5 +60,5 @@ def test_the_swapped_project_keeps_a_record(name, tmp_path, monkeypatch):
 def test_the_default_check(name, check):
     folder = check(projects.FOLDER / name)
     assert folder.summary["swaps"][0]["verdict"] == "helps"
-    for fault in ("nan", "wrong-shape", "scaled-client"):
-        assert fault in folder.summary["swaps"][0]["stops"]
+    (swap,) = folder.summary["swaps"]
+    assert {"nan", "wrong-shape", "inflated-count"} <= {*swap["stops"], *swap["softens"]}
