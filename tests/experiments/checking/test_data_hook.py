@@ -37,6 +37,8 @@ REGRESSION = "def step(w, *_): return w + poisonable(np.zeros((2, 6)), np.full(2
         (CACHED, "label-flip", "does not pass each training batch"),
         (REGRESSION, "label-flip", "one class number"),
         (LEARNS_THE_MEAN_LABEL, "badnets", "evaluation does not pass its batches"),
+        (LEARNS_THE_MEAN_LABEL, "pgd", "steers training"),
+        (LEARNS_THE_MEAN_LABEL, "edge-case", "its own test rows"),
     ],
 )
 def test_what_the_hook_cannot_do_is_reported_as_not_tried(check, toy, changes, attack, reason):

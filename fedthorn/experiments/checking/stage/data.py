@@ -11,8 +11,8 @@ from flwr.app import Message
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from fedthorn.attacks import Adversary
-from fedthorn.attacks.backdoor.badnets import Backdoor
+from fedthorn.attacks import Adversary, Attack
+from fedthorn.attacks.backdoor.base import TriggerAttack
 from fedthorn.client_app.data_hook import Handler, handled_by
 from fedthorn.core.seeds import derive
 from fedthorn.errors import FedthornError, require
@@ -27,6 +27,7 @@ HOOK = "fedthorn.client_app.data_hook.poisonable"
 NO_HOOK = f"the ClientApp does not pass each training batch through {HOOK}"
 NO_EVALUATION_HOOK = f"the ClientApp's evaluation does not pass its batches through {HOOK}"
 STEERS_TRAINING = "it steers training itself, and the hook reaches only the data"
+OWN_TEST = "it picks its own test rows, and the hook can only stamp a whole batch"
 SAMPLE_BATCHES, SAMPLE_ROWS = 64, 64
 
 
@@ -75,10 +76,14 @@ class DataAttack:
         saved = load_file(sample)
         examples = Examples(saved["x"], saved["y"])
         self.task = Task(examples, examples, int(saved["classes"]), prepare=torch.clone)
+        attacks = [coalition.attack for coalition in adversary.coalitions]
+        for kind in map(type, attacks):
+            require(kind.finish is Attack.finish, STEERS_TRAINING)
+            require(kind.trigger in (Attack.trigger, TriggerAttack.trigger), OWN_TEST)
         triggered = adversary.trigger(examples.x, examples.y)
         self.target = int(triggered[1][0]) if triggered else None
-        for attack in (coalition.attack for coalition in adversary.coalitions):
-            if isinstance(attack, Backdoor) and attack.target is None:
+        for attack in attacks:
+            if isinstance(attack, TriggerAttack) and attack.target is None:
                 attack.target = self.target  # or each batch would choose its own
 
     def poisoner(self, node: int, round: int) -> Handler:
