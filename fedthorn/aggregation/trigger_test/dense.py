@@ -1,7 +1,8 @@
 """Finds a model's dense layers from the shapes and order of its arrays alone."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import pairwise, takewhile
 
 from torch import Tensor
 
@@ -55,3 +56,10 @@ def dense_layers(layout: Layout) -> list[Dense]:
         for weight, bias in pairs
         if weight.shape[inputs_first] == bias.shape[0]
     ]
+
+
+def output_layers(layers: Sequence[Dense]) -> list[Dense]:
+    """The last layer, and any just before it that read the same features: other tasks' heads."""
+    width = layers[-1].inputs
+    beside = takewhile(lambda layer: layer.inputs == width != layer.outputs, reversed(layers[:-1]))
+    return [layers[-1], *beside]

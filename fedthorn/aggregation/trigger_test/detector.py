@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedthorn.aggregation.trigger_test import evidence
-from fedthorn.aggregation.trigger_test.dense import Dense, dense_layers
+from fedthorn.aggregation.trigger_test.dense import Dense, dense_layers, output_layers
 from fedthorn.aggregation.trigger_test.evidence import TINY, Sketch, Whitened, unit, upper_median
 from fedthorn.aggregation.trigger_test.labels import LabelRecord, Labels
 from fedthorn.aggregation.updates import Updates
@@ -99,14 +99,16 @@ class TriggerTest(Stateful):
     def examine(self, updates: Updates) -> Findings:
         n = len(updates)
         scores, reasons, withheld = torch.zeros(n, dtype=torch.float64), [""] * n, {}
-        layer, active = _first_trained(updates)
+        layers = dense_layers(updates.layout)
+        layer, active = _first_trained(layers, updates)
         if layer is None:
             return Findings(reasons, scores)
         self.directions = [each.cpu() for each in self.directions if len(each) == layer.inputs]
         outputs = self._shuffled(layer.outputs)[: min(ROWS, VALUES // layer.inputs)]
         sketch = self._sketch(layer.inputs)
         for rows in active[self._shuffled(len(active))].tensor_split(-(-len(active) // COHORT)):
-            cohort = self._read(updates, rows.tolist(), layer, outputs.to(updates.device))
+            labels = self.record.read(updates, rows.tolist(), output_layers(layers))
+            cohort = Cohort(*_sample(updates, rows, layer, outputs), labels, updates.counts[rows])
             scores[rows], suspect = self._judge(cohort, sketch)
             for row, direction in zip(rows.tolist(), suspect, strict=True):
                 if scores[row] >= 1:
@@ -116,12 +118,6 @@ class TriggerTest(Stateful):
                     output = unit(matrix @ direction.to(matrix))
                     withheld[row] = output, output @ matrix
         return Findings(reasons, scores, layer, withheld)
-
-    def _read(self, updates: Updates, rows: list[int], layer: Dense, outputs: Tensor) -> Cohort:
-        weights = torch.stack([layer.matrix(updates.row(row))[outputs] for row in rows]).cpu()
-        biases = updates.columns(layer.bias.span)[rows][:, outputs].cpu()
-        labels = self.record.read(updates, rows)
-        return Cohort(evidence.unit_matrices(weights), biases, labels, updates.counts[rows])
 
     def _judge(self, cohort: Cohort, sketch: Sketch) -> tuple[Tensor, Tensor]:
         """Each client's score, and the first suspect direction in which it is loud, or zeros."""
@@ -138,13 +134,16 @@ class TriggerTest(Stateful):
             directions = torch.cat([directions, known])
             responses = torch.cat([responses, (balanced @ known.T).permute(2, 0, 1)])
         loud = cohort.loud(responses)
+        loud &= 2 * loud.any(0).sum() < n  # or having such a direction is the rule here
 
         quiet = ~loud.any(0)
-        own = evidence.spikes(Whitened(folded, quiet) if n / 2 < quiet.sum() < n else whitened)
+        own = evidence.spikes(whitened if quiet.all() else Whitened(folded, quiet))
         excess = own.first / upper_median(own.first)
+        # A trigger is one direction. Data of another kind stands out in its second one too.
+        foreign = (own.second / upper_median(own.second)).clamp(min=1)
         witnessed = (labels.holders(labels.pushes) & quiet).fill_diagonal_(False).any(1)
         answerable = (excess > 1) & witnessed & (cohort.off_bias(own.outputs) >= CONTRAST**-2)
-        strength = (excess * own.first / own.second).log().where(answerable, 0)
+        strength = (excess * own.first / own.second / foreign).log().clamp(min=0) * answerable
 
         backed = loud & ((unit(responses) * own.outputs).sum(2).square() >= 1 / 2)
         alone = CONTRAST * (cohort.counts.sum() / cohort.counts).nan_to_num(n).clamp(min=n)
@@ -152,7 +151,7 @@ class TriggerTest(Stateful):
         named = scores >= 1
         self._remember(sketch.unfold(own.directions[named & quiet]) * scales)
         self._remember(directions[(backed & named).any(1)].flip(0) * scales)
-        first = loud & (loud.cumsum(0) == 1)
+        first = loud & (loud.cumsum(0) == 1) & (named | (foreign.square() < CONTRAST))
         return scores, first.T.to(directions) @ (directions * scales)
 
     def _remember(self, directions: Tensor) -> None:
@@ -178,16 +177,23 @@ def _widest_gaps(responses: Tensor, loud: Tensor) -> Tensor:
     return gaps.argsort(descending=True, stable=True)[: int((gaps >= CONTRAST).sum())]
 
 
-def _first_trained(updates: Updates) -> tuple[Dense | None, Tensor]:
+def _first_trained(layers: Sequence[Dense], updates: Updates) -> tuple[Dense | None, Tensor]:
     """The first dense layer that most of the clients who trained have moved, and their rows."""
 
     def movers(layer: Dense) -> Tensor:
         return updates.columns(layer.bias.span).any(1).nonzero().flatten().cpu()
 
-    layers = dense_layers(updates.layout)
     needed = max(FEWEST_CLIENTS, len(movers(layers[-1])) // 2 + 1) if layers else 0
     for layer in layers:
         readable = min(layer.outputs, VALUES // layer.inputs) >= FEWEST_ROWS
         if readable and len(rows := movers(layer)) >= needed:
             return layer, rows
     return None, torch.empty(0)
+
+
+def _sample(updates: Updates, rows: Tensor, layer: Dense, outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Some outputs' weights, at unit length, and biases, of some clients' updates, on the CPU."""
+    clients, outputs = rows.tolist(), outputs.to(updates.device)
+    weights = torch.stack([layer.matrix(updates.row(row))[outputs] for row in clients])
+    biases = updates.columns(layer.bias.span)[clients][:, outputs]
+    return evidence.unit_matrices(weights.cpu()), biases.cpu()

@@ -1,4 +1,4 @@
-"""Which classes each client holds, as far as its updates of the last bias tell."""
+"""Which classes each client holds, as far as its updates of the output biases tell."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedthorn.aggregation.trigger_test.dense import Dense
 from fedthorn.aggregation.trigger_test.evidence import unit
 from fedthorn.aggregation.updates import Updates
 from fedthorn.core.state import Stateful
@@ -42,11 +43,9 @@ class LabelRecord(Stateful):
     def __init__(self) -> None:
         self.held: dict[int, Tensor] = {}
 
-    def read(self, updates: Updates, rows: Sequence[int]) -> Labels:
-        last = updates.layout.layers[-1]
-        if len(last.shape) != 1:  # with no last bias, all count as holders of one class
-            return Labels(torch.ones(len(rows), 1), torch.ones(len(rows), 1, dtype=torch.bool))
-        pushes = unit(updates.columns(last.span)[list(rows)].cpu())
+    def read(self, updates: Updates, rows: Sequence[int], heads: Sequence[Dense]) -> Labels:
+        biases = [updates.columns(head.bias.span)[list(rows)] for head in heads]
+        pushes = unit(torch.cat(biases, dim=1).cpu())
         if pushes.size(1) == 1:  # a single output stands for two classes
             pushes = torch.cat([pushes, -pushes], dim=1)
         held = pushes > 0
