@@ -126,9 +126,8 @@ class TriggerTest(Stateful):
         folded = sketch.fold(balanced)
         whitened = Whitened(folded, torch.ones(n, dtype=torch.bool))
 
-        directions, responses = evidence.shared_directions(folded, whitened)
-        suspect = _widest_gaps(responses, cohort.loud(responses))
-        directions, responses = sketch.unfold(directions[suspect]), responses[suspect]
+        directions, responses = _suspect_directions(cohort, folded, whitened)
+        directions = sketch.unfold(directions)
         if self.directions:
             known = torch.stack(self.directions) / scales
             directions = torch.cat([directions, known])
@@ -167,14 +166,31 @@ class TriggerTest(Stateful):
         return Sketch(self._shuffled(inputs) % COLUMNS, signs, min(inputs, COLUMNS))
 
 
-def _widest_gaps(responses: Tensor, loud: Tensor) -> Tensor:
-    """The directions, widest first, with a ratio of τ between two neighbouring energies that has
-    a minority above it, two or more of them loud."""
+def _suspect_directions(
+    cohort: Cohort, folded: Tensor, whitened: Whitened
+) -> tuple[Tensor, Tensor]:
+    """The shared directions that set a minority apart, widest gap first, and the responses."""
+    directions, responses = evidence.shared_directions(folded, whitened)
+    loud = cohort.loud(responses)
+    gaps = _gaps(responses, loud)
+    most = loud[loud.sum(1).argmax()]
+    if most.sum() > 2:
+        # Many colluders hide their trigger by making it usual, so the search is repeated without
+        # them. That widens any group's gap, and so it counts for less.
+        more, theirs = evidence.shared_directions(folded, Whitened(folded, ~most))
+        directions, responses = torch.cat([directions, more]), torch.cat([responses, theirs])
+        gaps = torch.cat([gaps, _gaps(theirs, cohort.loud(theirs)) / CONTRAST**0.5])
+    widest = gaps.argsort(descending=True, stable=True)[: int((gaps >= CONTRAST).sum())]
+    return directions[widest], responses[widest]
+
+
+def _gaps(responses: Tensor, loud: Tensor) -> Tensor:
+    """For each direction, the widest ratio between two neighbouring energies that has a minority
+    above it, two or more of them loud."""
     energy, order = responses.square().sum(2).clamp(min=TINY).sort(descending=True)
     enough = loud.gather(1, order).cumsum(1) >= 2
     minority = (energy.size(1) - 1) // 2
-    gaps = (energy[:, :-1] / energy[:, 1:] * enough[:, :-1])[:, :minority].amax(1)
-    return gaps.argsort(descending=True, stable=True)[: int((gaps >= CONTRAST).sum())]
+    return (energy[:, :-1] / energy[:, 1:] * enough[:, :-1])[:, :minority].amax(1)
 
 
 def _first_trained(layers: Sequence[Dense], updates: Updates) -> tuple[Dense | None, Tensor]:
