@@ -173,8 +173,10 @@ def _suspect_directions(
     directions, responses = evidence.shared_directions(folded, whitened)
     loud = cohort.loud(responses)
     gaps = _gaps(responses, loud)
-    most = loud[loud.sum(1).argmax()]
-    if most.sum() > 2:
+    # The likeliest trigger has many loud clients, and many other holders of their class.
+    holders = cohort.labels.holders(loud.to(responses) @ cohort.labels.pushes)
+    most = loud[(loud.sum(1) * (holders & ~loud).sum(1)).argmax()]
+    if most.sum() > 3:
         # Many colluders hide their trigger by making it usual, so the search is repeated without
         # them. That widens any group's gap, and so it counts for less.
         more, theirs = evidence.shared_directions(folded, Whitened(folded, ~most))
