@@ -146,7 +146,8 @@ class TriggerTest(Stateful):
 
         backed = loud & ((unit(responses) * own.outputs).sum(2).square() >= 1 / 2)
         alone = CONTRAST * (cohort.counts.sum() / cohort.counts).nan_to_num(n).clamp(min=n)
-        scores = strength / torch.where(backed.any(0), CONTRAST, alone).log()
+        bars = torch.where(backed.any(0), CONTRAST, alone) * CONTRAST ** (labels.rare() / 2)
+        scores = strength / bars.log()
         named = scores >= 1
         self._remember(sketch.unfold(own.directions[named & quiet]) * scales)
         self._remember(directions[(backed & named).any(1)].flip(0) * scales)

@@ -29,6 +29,10 @@ class Labels:
         """For each row of `pushes`, the clients who hold the class that it pushes up most."""
         return self.held[:, pushes.argmax(1)].T
 
+    def rare(self) -> Tensor:
+        """Who pushes up a class that at most one other client holds."""
+        return ((self.pushes > 0) & (self.held.sum(0) <= 2)).any(1)
+
     def single(self) -> Tensor:
         """Who pushes up just one class, of more than two."""
         return ((self.pushes > 0).sum(1) == 1) & (self.pushes.size(1) > 2)
