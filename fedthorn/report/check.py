@@ -44,6 +44,7 @@ def page(folder: OutputFolder) -> str:
     rows: dict[str, dict[str, Row]] = defaultdict(dict)
     for finding in findings:
         rows[finding["attack"]][finding["defense"]] = finding
+    defenses = list(dict.fromkeys(each["defense"] for each in findings))
     return render(
         "check.html",
         folder=folder,
@@ -53,11 +54,11 @@ def page(folder: OutputFolder) -> str:
         yardstick=yardstick(summary),
         cautions=cautions(summary),
         swaps=[(each, swap(each, summary)) for each in summary["swaps"]],
-        defenses=list(dict.fromkeys(each["defense"] for each in findings)),
+        defenses=defenses,
         rows=rows,
         meanings={attack: MEANINGS.get(attack.partition("(")[0], "") for attack in rows},
         not_tried=not_tried(summary),
-        charts=_charts(folder, list(rows)),
+        charts=_charts(folder, list(rows), defenses),
         figure=figure,
     )
 
@@ -135,14 +136,15 @@ def _attacked(summary: Row, defense: str) -> list[Row]:
     return [f for f in summary["findings"] if f["defense"] == defense and f["attack"] != CLEAN]
 
 
-def _charts(folder: OutputFolder, attacks: list[str]) -> list[Markup]:
+def _charts(folder: OutputFolder, attacks: list[str], defenses: list[str]) -> list[Markup]:
     curves: dict[str, dict[str, tuple[list[float], list[float | None]]]] = defaultdict(dict)
     for play, rows in grouped(folder.rows("rounds"), "attack", "defense"):
         points = [float(row["round"]) for row in rows], [number(row["score"]) for row in rows]
         curves[play["attack"]][play["defense"]] = points
     charts = []
     for attack in attacks:
-        lines = [Series(defense, *points) for defense, points in curves[attack].items()]
+        # A play with no points keeps its place, so that each defence keeps its colour.
+        lines = [Series(defense, *curves[attack].get(defense, ([], []))) for defense in defenses]
         if attack != CLEAN and PROJECT in curves[CLEAN]:
             lines.append(Series("project, no attack", *curves[CLEAN][PROJECT], reference=True))
         charts.append(line_chart(attack, lines, x_label="round", percent=False))
