@@ -15,7 +15,7 @@ def derive(seed: int, purpose: str, *position: int) -> int:
     without sharing a generator.
     """
     sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *position))
-    return int(sequence.generate_state(1, np.uint64)[0] >> 1)
+    return int(sequence.generate_state(1, np.uint64)[0]) >> 1
 
 
 def stream(seed: int, purpose: str, *position: int) -> np.random.Generator:
