@@ -19,7 +19,7 @@ from flwr.simulation import run_simulation
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from benchmarks.training import settings_for
+from benchmarks.plain_loop import settings_for
 from fedthorn.federation.federation import Federation
 from fedthorn.tasks.models import mlp
 

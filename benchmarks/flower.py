@@ -24,7 +24,7 @@ from fedthorn.core.offline import offline_environment
 from fedthorn.runs.folder import OutputFolder
 
 ROOT = Path(__file__).parents[1]
-TASK = "benchmarks.training:random_task(model=mlp)"
+TASK = "benchmarks.plain_loop:random_task(model=mlp)"
 ROUNDS = 60
 RUN_TARGET, ROUND_TARGET = 8, 1.5
 POLL_SECONDS = 0.25

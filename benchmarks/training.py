@@ -1,181 +1,131 @@
-"""Local training against a plain PyTorch loop: a whole run on the CPU, and whole rounds on a GPU.
+"""A round of federated averaging on the CPU, against pfl-research.
 
-Inputs are random, in the shapes and numbers of the real datasets, so nothing is downloaded.
+    python -m benchmarks.training [NETWORK ...] [--cpu-time]
 
-    python -m benchmarks.training [cpu] [dnn] [alexnet] [vgg11] [resnet18] [lstm]
+The two take turns, a round each, on the same clients. Inputs are random, so nothing is downloaded.
+`--cpu-time` counts processor seconds in place of the clock's, for one thread on a busy machine.
 """
 
-import copy
-import resource
 import statistics
 import sys
-import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import replace
-from functools import cache, partial
-from pathlib import Path
+from functools import lru_cache
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
 
-from fedthorn.core.layout import Model
+from benchmarks._pfl import play_in_pfl
 from fedthorn.federation.federation import Federation
-from fedthorn.federation.local_engine import LocalEngine, run_locally
+from fedthorn.federation.local_engine import LocalEngine
 from fedthorn.settings.federation import RunSettings
 from fedthorn.tasks import Examples, Recipe, Task
-from fedthorn.tasks.datasets import cifar, fashion_mnist, harbox, shakespeare
-from fedthorn.training.job import Job, Trained
-from fedthorn.training.trainer import Trainer
 
-RECIPES = {**fashion_mnist.RECIPES, **cifar.RECIPES, **harbox.RECIPES, **shakespeare.RECIPES}
-DATASETS = {  # The shape of an input, the classes, and the training and test rows.
-    "mlp": ((1, 28, 28), 10, 60_000, 10_000),
-    "dnn": ((900,), 5, 27_300, 6_800),
-    "alexnet": ((1, 28, 28), 10, 60_000, 10_000),
-    "vgg11": ((3, 32, 32), 10, 50_000, 10_000),
-    "resnet18": ((3, 32, 32), 100, 50_000, 10_000),
-    "lstm": ((80,), 80, 731_000, 70_000),
+CLASSES = 10
+GREY, COLOUR, TABLE = (1, 28, 28), (3, 32, 32), (100,)
+SGD = Recipe(learning_rate=0.01, lr_decay=1)
+ADAM = Recipe(learning_rate=0.001, lr_decay=1, local_optimizer="adam")
+COLUMNS = (
+    "Network",
+    "Optimiser",
+    "Clients × rows",
+    "pfl",
+    "fedthorn",
+    "Ratio",
+    "Target",
+    "Round 1",
+)
+OWN = "benchmarks._networks:"
+
+
+class Case(NamedTuple):
+    model: str
+    shape: tuple[int, ...]
+    target: int
+    recipe: Recipe = SGD
+    clients: int = 32
+    rows: int = 470
+    """A client's, on average."""
+    rounds: int = 3
+    """Timed, after one that warms both sides up."""
+
+
+CASES = {
+    "mlp": Case("mlp", GREY, 3),
+    "mlp-adam": Case("mlp", GREY, 3, ADAM),
+    "layer-norm-mlp": Case(OWN + "layer_norm_mlp", GREY, 2),
+    "layer-norm-table": Case(OWN + "layer_norm_mlp", TABLE, 2, ADAM),
+    "batch-norm-mlp": Case(OWN + "batch_norm_mlp", TABLE, 2, ADAM),
+    "lora": Case(OWN + "lora", TABLE, 2, ADAM),
+    "cnn": Case("cnn", GREY, 2, rows=300),
+    "cnn-batch-norm": Case("cnn(batch_norm=true)", GREY, 2, rows=300),
+    "cnn-colour": Case("cnn", COLOUR, 2, rows=300),
+    "pooled-cnn": Case(OWN + "pooled_cnn", GREY, 2, ADAM, clients=16, rows=200),
+    "quickstart": Case(OWN + "Quickstart", COLOUR, 2, clients=16, rows=300),
+    "dnn": Case("dnn", (900,), 1, clients=8, rows=200),
+    "alexnet": Case("alexnet", GREY, 1, clients=8, rows=64, rounds=1),
+    "vgg11": Case("vgg11", COLOUR, 1, clients=4, rows=48, rounds=1),
+    "resnet18": Case("resnet18", COLOUR, 1, clients=4, rows=32, rounds=1),
 }
-GPU_TARGETS = {"dnn": 25, "alexnet": 25, "vgg11": 10, "resnet18": 2, "lstm": 2}
-CPU_TARGET = 3
-SHORT_ROUND = 5
-"""A round that takes fewer seconds is timed three times."""
 
 
-@cache
-def random_task(model: str) -> Task:
-    shape, classes, *sizes = DATASETS[model]
+@lru_cache(1)
+def random_task(case: str) -> Task:
+    _, shape, _, recipe, clients, rows, _ = CASES[case]
     generator = torch.Generator().manual_seed(0)
-    symbols, prepare = (classes, Tensor.long) if model == "lstm" else (256, fashion_mnist.prepare)
     train, test = (
         Examples(
-            torch.randint(symbols, (size, *shape), generator=generator, dtype=torch.uint8),
-            torch.randint(classes, (size,), generator=generator),
+            torch.randn(size, *shape, generator=generator),
+            torch.randint(CLASSES, (size,), generator=generator),
         )
-        for size in sizes
+        for size in (clients * rows, CLASSES)
     )
-    return Task(train, test, classes, {model: RECIPES[model]}, prepare)
+    return Task(train, test, CLASSES, {"mlp": recipe})
 
 
-def settings_for(model: str, **settings: object) -> RunSettings:
-    return RunSettings(task=f"benchmarks.training:random_task(model={model})", **settings)
-
-
-def fit_plainly(network: nn.Module, x: Tensor, y: Tensor, recipe: Recipe) -> None:
-    """A careful hand-written loop: data already on the device, no DataLoader, no `.item()`."""
-    optimizer = torch.optim.SGD(
-        network.parameters(),
-        recipe.learning_rate,
-        recipe.momentum,
-        weight_decay=recipe.weight_decay,
+def federation_for(name: str) -> Federation:
+    case = CASES[name]
+    settings = RunSettings(
+        task=f"benchmarks.training:random_task(case={name})",
+        model=case.model,
+        clients=case.clients,
+        per_round=case.clients,
+        rounds=1 + case.rounds,
+        defense="fedavg",
+        device="cpu",
     )
-    network.train()
-    for _ in range(recipe.local_epochs):
-        for rows in torch.randperm(len(y), device=y.device).split(recipe.batch_size):
-            optimizer.zero_grad()
-            nn.functional.cross_entropy(network(x[rows]), y[rows]).backward()
-            nn.utils.clip_grad_norm_(network.parameters(), recipe.max_grad_norm)
-            optimizer.step()
+    return Federation(settings)
 
 
-class PlainTrainer(Trainer):
-    """The plain loop in the engine's place, so that both sides share one attack and defence."""
+def race(name: str, clock: Callable[[], float]) -> tuple[list[float], list[float]]:
+    """The seconds of each round in pfl-research, and in fedthorn."""
+    federation = federation_for(name)
+    engine, model = LocalEngine(federation), federation.initial_model
+    theirs, ours, started = [], [], clock()
 
-    def train(self, model: Model, jobs: Sequence[Job]) -> Trained:
-        trained = Trained.empty(len(jobs), self.layout, model, self.device)
-        for row, job in enumerate(jobs):
-            self.network.load_state_dict(model)
-            fit_plainly(self.network, job.x, job.y, job.recipe)
-            state = self.network.state_dict()
-            self.layout.subtract(state, model, out=trained.values[row])
-            for name, stack in trained.buffers.items():
-                stack[row] = state[name]
-        return trained
+    def take_turn(round: int) -> None:
+        nonlocal model, started
+        middle = clock()
+        model = engine.play(round, federation.sample(round), model).model or model
+        theirs.append(middle - started)
+        started = clock()
+        ours.append(started - middle)
 
-
-def run_plainly(settings: RunSettings) -> None:
-    """FedAvg over the same clients, tested after every round. It records nothing."""
-    federation = Federation(settings)
-    task, recipe, network = federation.task, federation.recipe, federation.trainer.network
-    shards = [(task.prepare(task.train.x[rows]), task.train.y[rows]) for rows in federation.shards]
-    test_x, model = task.prepare(task.test.x), federation.initial_model
-    for round in range(1, settings.rounds + 1):
-        chosen = [shards[client] for client in federation.sample(round)]
-        total = sum(len(y) for _, y in chosen)
-        mean = {name: torch.zeros_like(array) for name, array in model.items()}
-        for x, y in chosen:
-            network.load_state_dict(model)
-            fit_plainly(network, x, y, recipe)
-            for name, array in network.state_dict().items():
-                mean[name].add_(array, alpha=len(y) / total)
-        model = mean
-        recipe = replace(recipe, learning_rate=recipe.learning_rate * recipe.lr_decay)
-        network.load_state_dict(model)
-        with torch.no_grad():
-            (network.eval()(test_x).argmax(1) == task.test.y).float().mean().item()
+    play_in_pfl(federation, take_turn)
+    return theirs, ours
 
 
-def seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
-
-
-def cpu_run(rounds: int = 60) -> None:
-    settings = settings_for("mlp", defense="fedavg", device="cpu", rounds=rounds)
-    run_plainly(settings.model_copy(update={"rounds": 1}))  # Leaves imports out of both timings.
-    with tempfile.TemporaryDirectory() as folder:
-        ours = seconds(partial(run_locally, settings.model_copy(update={"out": Path(folder)})))
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
-    plain = seconds(partial(run_plainly, settings))
-    work = f"mlp, {rounds} rounds, {torch.get_num_threads()} CPU threads"
-    print(_line(work, plain, ours, CPU_TARGET, peak), flush=True)
-
-
-def gpu_round(model: str) -> None:
-    """Sampling, training, Min-Max, FedRoLA-PCSI and the test, once both sides are warm."""
-    settings = settings_for(model, attack="min-max", device="cuda")
-    federation = Federation(settings)
-    engine, start = LocalEngine(federation), federation.initial_model
-    plain_trainer = PlainTrainer(copy.deepcopy(federation.trainer.network), federation.device)
-
-    def play() -> None:
-        outcome = engine.play(1, federation.sample(1), start)
-        federation.evaluate(outcome.model)  # Reading the accuracy waits for the device.
-
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats()
-    first = seconds(play)
-    ours = statistics.median(seconds(play) for _ in range(3 if first < SHORT_ROUND else 1))
-    peak = torch.cuda.max_memory_reserved() / 2**30
-
-    federation.trainer = plain_trainer
-    plain_trainer.train(start, [_each_shape(federation.job(1, c)) for c in federation.sample(1)])
-    federation.evaluate(start)
-    line = _line(f"{model}, one round on a GPU", seconds(play), ours, GPU_TARGETS[model], peak)
-    print(f"{line}, first round {first:.1f} s", flush=True)
-
-
-def _each_shape(job: Job) -> Job:
-    """A full batch and the job's short one, since cuDNN plans anew for each shape it meets."""
-    rows = job.recipe.batch_size + len(job.y) % job.recipe.batch_size
-    return replace(job, x=job.x[:rows], y=job.y[:rows], recipe=replace(job.recipe, local_epochs=1))
-
-
-def _line(work: str, plain: float, ours: float, target: int, peak: float) -> str:
-    ratio = f"{plain / ours:.1f}x (target {target}x)"
-    return f"{work}: plain {plain:.2f} s, fedthorn {ours:.3f} s, {ratio}, peak {peak:.1f} GiB"
-
-
-def main(names: Sequence[str] = ()) -> None:
-    for name in names or ["cpu", *GPU_TARGETS]:
-        if name == "cpu":
-            cpu_run()
-        elif torch.cuda.is_available():
-            gpu_round(name)
-        else:
-            print(f"{name}: not measured, as there is no GPU")
+def main(arguments: Sequence[str] = ()) -> None:
+    clock = time.process_time if "--cpu-time" in arguments else time.perf_counter
+    print(f"{torch.get_num_threads()} CPU threads\n")
+    print(f"| {' | '.join(COLUMNS)} |")
+    print("|---" * len(COLUMNS) + "|")
+    for name in [name for name in arguments if name != "--cpu-time"] or CASES:
+        case, (theirs, ours) = CASES[name], race(name, clock)
+        peer, mine = (statistics.median(rounds[1:]) for rounds in (theirs, ours))
+        work = f"`{name}` | {case.recipe.local_optimizer} | {case.clients} × {case.rows}"
+        ratio = f"{peer / mine:.1f}× | {case.target}×"
+        print(f"| {work} | {peer:.2f} s | {mine:.2f} s | {ratio} | {ours[0]:.2f} s |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """Trains any network, one step of one client at a time."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -47,14 +47,18 @@ class PlainTrainer:
         if job.frozen is not None:
             self.frozen.copy_(job.frozen)
 
+    def skips(self, rows: int, recipe: Recipe) -> bool:
+        """One row left over at the end of an epoch has no batch statistics."""
+        return self._normalises and rows == 1 < recipe.batch_size
+
     def step(self, x: Tensor, y: Tensor, recipe: Recipe, freezing: bool) -> None:
-        if self._normalises and len(y) == 1 < recipe.batch_size:
-            return  # One row left over at the end of an epoch has no batch statistics.
+        if self.skips(len(y), recipe):
+            return
         for weight in self.weights.values():
             weight.grad = None
         reduced = self.precision == "bfloat16"
         with torch.autocast(self.device.type, torch.bfloat16, reduced, cache_enabled=False):
-            loss = mean_loss(self.network(x), y, recipe)
+            loss = mean_loss(self._forward(x), y, recipe)
         with _summing_in_order() if x.is_cuda else nullcontext():
             loss.backward()
 
@@ -71,17 +75,18 @@ class PlainTrainer:
         states = [self.states[name] for name in named]
         descend(weights, gradients, states, recipe, self.rate, divisor)
 
-    def train(self, model: Model, job: Job, into: Trained, row: int) -> None:
-        """The whole job, a step at a time."""
+    def train(self, model: Model, jobs: Sequence[Job], rows: Sequence[int], into: Trained) -> None:
+        """Write the results of `jobs` to those `rows` of `into`."""
         self.network.train()
-        self.load(model)
-        self.begin(job)
-        with torch_seeded(job.seed, self.device):
-            for rows in job.batches():
-                rows = rows.to(self.device)
-                x, y = job.x.index_select(0, rows), job.y.index_select(0, rows)
-                self.step(x, y, job.recipe, job.frozen is not None)
-        self.store(model, into, row)
+        for job, row in zip(jobs, rows, strict=True):
+            self.load(model)
+            self.begin(job)
+            with self._seeded(job.seed):
+                for batch in job.batches():
+                    batch = batch.to(self.device)
+                    x, y = job.x.index_select(0, batch), job.y.index_select(0, batch)
+                    self.step(x, y, job.recipe, job.frozen is not None)
+            self.store(model, into, row)
 
     def store(self, model: Model, into: Trained, row: int) -> None:
         """Write the change since `model` into one row of `into`."""
@@ -89,6 +94,12 @@ class PlainTrainer:
         self.layout.subtract(trained, model, out=into.values[row])
         for name, stack in into.buffers.items():
             stack[row] = trained[name]
+
+    def _forward(self, x: Tensor) -> Tensor:
+        return self.network(x)
+
+    def _seeded(self, seed: int) -> AbstractContextManager[None]:
+        return torch_seeded(seed, self.device)
 
 
 @contextmanager

@@ -5,22 +5,24 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from fedthorn.core.layout import Model
 from fedthorn.errors import require
+from fedthorn.training.batched.cpu import CpuTrainer
 from fedthorn.training.batched.cuda_graph import CudaGraphTrainer
 from fedthorn.training.batched.dense import forward, stackable
 from fedthorn.training.batched.graphs import CaptureError
-from fedthorn.training.batched.stacked import StackedTrainer
+from fedthorn.training.batched.stacked import StackedTrainer, stack_size
+from fedthorn.training.batched.threads import COPIES, BatchTrainer, ThreadedTrainer
 from fedthorn.training.job import Job, Trained
 from fedthorn.training.plain import PlainTrainer
 
 logger = logging.getLogger(__name__)
 
-ONE_AT_A_TIME = "Clients train one at a time: %s."
 CPU_EVALUATION_BATCH, GPU_EVALUATION_BATCH = 32, 1024
 """On a CPU, a larger batch's activations would fall out of the cache."""
 TRIAL_STEPS = 3
@@ -38,10 +40,13 @@ class Trainer:
         self.device = device
         self._plain = PlainTrainer(self.network, device, precision)
         self.layout = self._plain.layout
-        self.fast: StackedTrainer | CudaGraphTrainer | None = None
-        """The way to train many clients at once, if there is one. The first jobs settle it."""
-        self._settled = False
         self._dense = stackable(network)
+        self._stacks = self._dense and precision == "float32"
+        self.fast: BatchTrainer | None = None
+        """The way to train many clients at once, if there is one. A GPU's first jobs settle it."""
+        self._settled = device.type != "cuda"
+        if device.type == "cpu":
+            self.fast = self._for_cpu()
 
     def train(self, model: Model, jobs: Sequence[Job]) -> Trained:
         """Run each job from the global `model`."""
@@ -52,19 +57,18 @@ class Trainer:
                 return self.train_plainly(model, jobs)
             try:
                 if jobs and not self._settled:
-                    return self._train_first(model, jobs)
+                    return self._train_first_on_gpu(model, jobs)
                 if self.fast:
                     return self._train_fast(self.fast, model, jobs)
             except CaptureError as error:
-                logger.warning(ONE_AT_A_TIME, error)
+                logger.warning("Clients train one at a time: %s.", error)
                 self.fast = None
             return self.train_plainly(model, jobs)
 
     def train_plainly(self, model: Model, jobs: Sequence[Job]) -> Trained:
         """The same, one step of one client at a time."""
         trained = Trained.empty(len(jobs), self.layout, model, self.device)
-        for row, job in enumerate(jobs):
-            self._plain.train(model, job, trained, row)
+        self._plain.train(model, jobs, range(len(jobs)), trained)
         return trained
 
     @torch.no_grad()
@@ -82,28 +86,30 @@ class Trainer:
     def accuracy(self, model: Model, x: Tensor, y: Tensor) -> float:
         return int((self.predict(model, x) == y).sum()) / len(y)
 
-    def _train_first(self, model: Model, jobs: Sequence[Job]) -> Trained:
+    def _for_cpu(self) -> BatchTrainer:
+        if not self._stacks:
+            return CpuTrainer(self._plain)
+        make = partial(StackedTrainer, self.layout, self.device)
+        size = stack_size(self.layout, self.device)
+        return ThreadedTrainer(
+            make, size, COPIES * size * self.layout.size * torch.float32.itemsize
+        )
+
+    def _train_first_on_gpu(self, model: Model, jobs: Sequence[Job]) -> Trained:
         self._settled = True
-        on_gpu = self.device.type == "cuda"
-        if on_gpu:
-            torch.cuda.empty_cache()  # Nothing else returns the memory of earlier runs' graphs.
-        if self._plain.precision == "float32" and self._dense:
-            self.fast = StackedTrainer(self.layout, self.device)
-        elif on_gpu:
-            self._put_channels_last(jobs[0].x[:2])
-            self.fast = CudaGraphTrainer(self._plain, jobs[0])
+        torch.cuda.empty_cache()  # Nothing else returns the memory of earlier runs' graphs.
+        fast: StackedTrainer | CudaGraphTrainer
+        if self._stacks:
+            fast = StackedTrainer(self.layout, self.device)
         else:
-            if len(jobs) > 1:
-                logger.warning(ONE_AT_A_TIME, "a CPU stacks only float32 Linear and ReLU layers")
-            return self.train_plainly(model, jobs)
-        trained = self._train_fast(self.fast, model, jobs)
-        if on_gpu:
-            self._check(self.fast, model, jobs[0])
+            self._put_channels_last(jobs[0].x[:2])
+            fast = CudaGraphTrainer(self._plain, jobs[0])
+        trained = self._train_fast(fast, model, jobs)
+        self._check(fast, model, jobs[0])
+        self.fast = fast
         return trained
 
-    def _train_fast(
-        self, fast: StackedTrainer | CudaGraphTrainer, model: Model, jobs: Sequence[Job]
-    ) -> Trained:
+    def _train_fast(self, fast: BatchTrainer, model: Model, jobs: Sequence[Job]) -> Trained:
         trained = Trained.empty(len(jobs), self.layout, model, self.device)
         alike = defaultdict(list)
         for row in sorted(range(len(jobs)), key=lambda row: -jobs[row].steps):

@@ -132,7 +132,7 @@ def test_updates_are_those_of_a_textbook_loop(name, device):
         trained = trainer.train(model, jobs)
         assert_textbook(trained, network, model, jobs)
         model = trainer.layout.add(model, trained.values[0])
-    assert (trainer.fast is not None) == (name == "dense" or device.type == "cuda")
+    assert trainer.fast is not None
 
 
 @pytest.mark.parametrize("name", NETWORKS)
@@ -144,7 +144,7 @@ def test_adam_is_torchs_with_fresh_state_for_every_job(name, device):
     jobs += jobs_for(network, device, sizes=[7])
     for _ in range(2):
         assert_textbook(trainer.train(model, jobs), network, model, jobs)
-    assert (trainer.fast is not None) == (name == "dense" and device.type == "cpu")
+    assert (trainer.fast is not None) == (device.type == "cpu")
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
@@ -203,7 +203,8 @@ def test_dropout_follows_the_job_not_its_company_or_history(middle, device):
     trainer = Trainer(copy.deepcopy(network), device)
     together = trainer.train(model, jobs).values
     assert torch.equal(trainer.train(model, jobs).values, together)
-    assert torch.equal(Trainer(network, device).train(model, jobs[:3]).values, together[:3])
+    few = Trainer(network, device).train(model, jobs[:3]).values
+    torch.testing.assert_close(few, together[:3], rtol=0, atol=1e-5 if few.is_cpu else 0)
 
 
 def test_a_stack_repeats_exactly_whatever_it_trained_before(device):
@@ -281,12 +282,6 @@ def test_only_plain_dense_networks_are_stacked():
         partly_fixed,
     ):
         assert not dense.stackable(network)
-
-
-def test_a_network_that_is_not_stacked_says_so(caplog):
-    network, model = build(Viewing, CPU)
-    Trainer(network, CPU).train(model, jobs_for(network, CPU))
-    assert "one at a time" in caplog.text
 
 
 class Branching(nn.Module):

@@ -1,0 +1,65 @@
+"""Networks of the kinds that people federate, beside the bundled ones."""
+
+import math
+
+from torch import Tensor, nn
+
+
+def layer_norm_mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Flatten(),
+        *(nn.Linear(math.prod(shape), 128), nn.LayerNorm(128), nn.GELU()),
+        *(nn.Linear(128, 64), nn.LayerNorm(64), nn.GELU()),
+        nn.Linear(64, classes),
+    )
+
+
+def batch_norm_mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Linear(shape[0], 96), nn.BatchNorm1d(96), nn.SiLU(), nn.Dropout(0.2)),
+        *(nn.Linear(96, 48), nn.BatchNorm1d(48), nn.SiLU(), nn.Dropout(0.2)),
+        nn.Linear(48, classes),
+    )
+
+
+def pooled_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
+    return nn.Sequential(
+        *(nn.Conv2d(shape[0], 16, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 3), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Dropout(0.25), nn.Linear(32 * 5 * 5, classes)),
+    )
+
+
+class Quickstart(nn.Module):
+    """The layers of Flower's PyTorch quickstart: LeNet-5 for CIFAR-10."""
+
+    def __init__(self, shape: tuple[int, ...], classes: int) -> None:
+        super().__init__()
+        self.features = nn.Sequential(
+            *(nn.Conv2d(shape[0], 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
+            *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
+        )
+        self.head = nn.Sequential(
+            nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, classes)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.features(x).view(-1, 400))
+
+
+class LowRank(nn.Module):
+    """A frozen dense layer with a trained low-rank change, as in LoRA."""
+
+    def __init__(self, inputs: int, outputs: int, rank: int = 8) -> None:
+        super().__init__()
+        self.base = nn.Linear(inputs, outputs).requires_grad_(False)
+        self.down, self.up = nn.Linear(inputs, rank, False), nn.Linear(rank, outputs, False)
+        nn.init.zeros_(self.up.weight)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.base(x) + self.up(self.down(x))
+
+
+def lora(shape: tuple[int, ...], classes: int) -> nn.Module:
+    layers = LowRank(shape[0], 256), nn.GELU(), LowRank(256, 256), nn.GELU()
+    return nn.Sequential(*layers, nn.Linear(256, classes))

@@ -1,0 +1,73 @@
+"""Chooses how a CPU trains any network's clients: in stacks, as replicas, or one at a time.
+
+The choice rests on the network as it was built and on the jobs' sizes. It never rests on a timing,
+on the clients' data or on earlier rounds, so a resumed run makes the same choices.
+"""
+
+import copy
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cached_property, lru_cache, partial
+
+from fedthorn.core.layout import Model
+from fedthorn.training.batched.cuda_graph import treats_rows_apart
+from fedthorn.training.batched.replica import Replica
+from fedthorn.training.batched.threads import COPIES, ThreadedTrainer
+from fedthorn.training.batched.trial import SharedGeneratorError, Trial, Way, train_apart
+from fedthorn.training.batched.vectorised import VmapTrainer
+from fedthorn.training.job import Job, Trained
+from fedthorn.training.plain import PlainTrainer
+
+STACK_BYTES = 2**24
+"""A stack's weights and activations, which should stay in the cache."""
+FEWEST_STACKED, MOST_STACKED = 3, 32
+"""A stack saves time in Python, but fewer clients would not pay for `vmap`'s own."""
+KEPT_TRAINERS = 4
+
+
+class CpuTrainer:
+    """A way is used only once it has passed its `Trial`."""
+
+    def __init__(self, plain: PlainTrainer) -> None:
+        self.plain = plain
+        self._built = copy.deepcopy(plain.network.state_dict())
+        self._threaded = lru_cache(KEPT_TRAINERS)(ThreadedTrainer)
+
+    def train(self, model: Model, jobs: Sequence[Job], rows: Sequence[int], into: Trained) -> None:
+        if chosen := self.choose(jobs):
+            with suppress(SharedGeneratorError):
+                return train_apart(chosen, model, jobs, rows, into)
+        return self.plain.train(model, jobs, rows, into)
+
+    def choose(self, jobs: Sequence[Job]) -> ThreadedTrainer | None:
+        """The way to train these jobs, or None for one at a time."""
+        if len(jobs) == 1:
+            return None
+        if not hasattr(self, "_trial"):
+            self._trial = Trial(self.plain, self._built, jobs[0])
+        if not self._replicas:
+            return None
+        width = min(jobs[0].recipe.batch_size, max(len(job.y) for job in jobs))
+        weights = sum(weight.nbytes for weight in self.plain.weights.values())
+        step = COPIES * weights + width * self._trial.row_bytes
+        size = min(STACK_BYTES // step, MOST_STACKED)
+        steps = [job.steps for job in jobs]
+        network = sum(array.nbytes for array in self._built.values())
+        if min(size, sum(steps) / max(1, *steps)) >= FEWEST_STACKED and self._stacks:
+            return self._threaded(self._stacks, size, network + STACK_BYTES)
+        return self._threaded(self._replicas, 1, network + step)
+
+    @cached_property
+    def _replicas(self) -> Way | None:
+        way = partial(Replica, self.plain)
+        return way if self._trial.passes(way) else None
+
+    @cached_property
+    def _stacks(self) -> Way | None:
+        if self.plain.precision != "float32":
+            return None
+        self.plain.load(self._trial.model)
+        ways = [partial(VmapTrainer, self.plain, pads=False)]
+        if treats_rows_apart(self.plain.network, self._trial.jobs[0].x):
+            ways.insert(0, partial(VmapTrainer, self.plain, pads=True))
+        return next(filter(self._trial.passes, ways), None)

@@ -1,0 +1,68 @@
+"""Shares a round's jobs out among CPU threads, each of which has a trainer to itself."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from queue import SimpleQueue
+from typing import Protocol
+
+import torch
+
+from fedthorn.core.layout import Model
+from fedthorn.training.job import Job, Trained
+
+MOST_THREADS = 4
+"""More would queue for the interpreter, so further cores go to each thread's kernels."""
+MOST_BYTES = 2**31
+"""For all threads together. Steps that large keep every core busy by themselves."""
+COPIES = 3
+"""A trained weight, its gradient and its moment."""
+
+
+class BatchTrainer(Protocol):
+    def train(self, model: Model, jobs: Sequence[Job], rows: Sequence[int], into: Trained) -> None:
+        """Write the results of `jobs`, which differ only in epochs, to those `rows` of `into`.
+
+        The longest job comes first.
+        """
+
+
+class ThreadedTrainer:
+    """Whole jobs keep cores busier than small kernels split among them do.
+
+    Args:
+        make: builds one thread's trainer.
+        size: the jobs that a trainer takes at a time.
+        memory: the bytes that each trainer needs.
+    """
+
+    def __init__(self, make: Callable[[], BatchTrainer], size: int, memory: int) -> None:
+        self.make, self.size = make, size
+        self.most = min(MOST_THREADS, MOST_BYTES // max(1, memory))
+        self._idle: SimpleQueue[BatchTrainer] = SimpleQueue()
+
+    def train(self, model: Model, jobs: Sequence[Job], rows: Sequence[int], into: Trained) -> None:
+        def work(part: slice) -> None:
+            trainer = self._idle.get()
+            try:
+                trainer.train(model, jobs[part], rows[part], into)
+            finally:
+                self._idle.put(trainer)
+
+        parts = [slice(first, first + self.size) for first in range(0, len(jobs), self.size)]
+        loads = [sum(job.steps for job in jobs[part]) for part in parts]
+        cores = torch.get_num_threads()
+        # A part that outlasts all the others is better off with every core in its kernels.
+        threads = max(1, min(self.most, cores, round(sum(loads) / max(1, *loads))))
+        while self._idle.qsize() < threads:
+            self._idle.put(self.make())
+        if threads == 1:
+            for part in parts:
+                work(part)
+            return
+        try:
+            with ThreadPoolExecutor(
+                threads, initializer=torch.set_num_threads, initargs=(cores // threads,)
+            ) as pool:
+                list(pool.map(work, parts))
+        finally:
+            torch.set_num_threads(cores)  # Threads started later take the last number set.
