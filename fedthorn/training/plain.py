@@ -70,7 +70,8 @@ class PlainTrainer:
         gradients = list(named.values())
         divisor = None
         if recipe.max_grad_norm:
-            divisor = excess(nn.utils.get_total_norm(gradients).float(), recipe)
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+            divisor = excess(norm.float(), recipe)
         weights: list[Tensor] = [self.weights[name] for name in named]
         states = [self.states[name] for name in named]
         descend(weights, gradients, states, recipe, self.rate, divisor)

@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -16,8 +15,8 @@ from fedthorn.training.batched.cpu import CpuTrainer
 from fedthorn.training.batched.cuda_graph import CudaGraphTrainer
 from fedthorn.training.batched.dense import forward, stackable
 from fedthorn.training.batched.graphs import CaptureError
-from fedthorn.training.batched.stacked import StackedTrainer, stack_size
-from fedthorn.training.batched.threads import COPIES, BatchTrainer, ThreadedTrainer
+from fedthorn.training.batched.stacked import StackedTrainer
+from fedthorn.training.batched.threads import BatchTrainer
 from fedthorn.training.job import Job, Trained
 from fedthorn.training.plain import PlainTrainer
 
@@ -46,7 +45,9 @@ class Trainer:
         """The way to train many clients at once, if there is one. A GPU's first jobs settle it."""
         self._settled = device.type != "cuda"
         if device.type == "cpu":
-            self.fast = self._for_cpu()
+            self.fast = (
+                StackedTrainer(self.layout, device) if self._stacks else CpuTrainer(self._plain)
+            )
 
     def train(self, model: Model, jobs: Sequence[Job]) -> Trained:
         """Run each job from the global `model`."""
@@ -85,15 +86,6 @@ class Trainer:
 
     def accuracy(self, model: Model, x: Tensor, y: Tensor) -> float:
         return int((self.predict(model, x) == y).sum()) / len(y)
-
-    def _for_cpu(self) -> BatchTrainer:
-        if not self._stacks:
-            return CpuTrainer(self._plain)
-        make = partial(StackedTrainer, self.layout, self.device)
-        size = stack_size(self.layout, self.device)
-        return ThreadedTrainer(
-            make, size, COPIES * size * self.layout.size * torch.float32.itemsize
-        )
 
     def _train_first_on_gpu(self, model: Model, jobs: Sequence[Job]) -> Trained:
         self._settled = True

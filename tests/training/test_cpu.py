@@ -154,6 +154,12 @@ def test_a_few_unequal_sites_are_not_stacked(name):
     assert_plain(trainer, model, jobs)
 
 
+@pytest.mark.parametrize("name", STACKED)
+def test_short_batches_are_padded_unless_rows_mix(name):
+    trainer, _, jobs = prepared(STACKED[name])
+    assert trainer.fast.choose(jobs).make().pads == (name != "mixes-rows-slightly")
+
+
 def test_regression_with_several_targets_is_stacked():
     trainer, model, jobs = prepared(STACKED["layer-norm"], replace(ADAM, loss="mse"))
     jobs = [replace(job, y=job.x[:, 0, 0, :CLASSES]) for job in jobs]

@@ -10,7 +10,6 @@ from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 
 from fedthorn.core.layout import Model
-from fedthorn.training.batched.cuda_graph import treats_rows_apart
 from fedthorn.training.batched.replica import Replica
 from fedthorn.training.batched.threads import COPIES, ThreadedTrainer
 from fedthorn.training.batched.trial import SharedGeneratorError, Trial, Way, train_apart
@@ -18,8 +17,8 @@ from fedthorn.training.batched.vectorised import VmapTrainer
 from fedthorn.training.job import Job, Trained
 from fedthorn.training.plain import PlainTrainer
 
-STACK_BYTES = 2**24
-"""A stack's weights and activations, which should stay in the cache."""
+STACK_BYTES, ACTIVATION_BYTES = 2**24, 2**22
+"""What a stack may hold in all, and of it in activations, so as to stay in the cache."""
 FEWEST_STACKED, MOST_STACKED = 3, 32
 """A stack saves time in Python, but fewer clients would not pay for `vmap`'s own."""
 KEPT_TRAINERS = 4
@@ -49,8 +48,9 @@ class CpuTrainer:
             return None
         width = min(jobs[0].recipe.batch_size, max(len(job.y) for job in jobs))
         weights = sum(weight.nbytes for weight in self.plain.weights.values())
-        step = COPIES * weights + width * self._trial.row_bytes
-        size = min(STACK_BYTES // step, MOST_STACKED)
+        activations = max(1, width * self._trial.row_bytes)
+        step = COPIES * weights + activations
+        size = min(STACK_BYTES // step, ACTIVATION_BYTES // activations, MOST_STACKED)
         steps = [job.steps for job in jobs]
         network = sum(array.nbytes for array in self._built.values())
         if min(size, sum(steps) / max(1, *steps)) >= FEWEST_STACKED and self._stacks:
@@ -66,8 +66,7 @@ class CpuTrainer:
     def _stacks(self) -> Way | None:
         if self.plain.precision != "float32":
             return None
-        self.plain.load(self._trial.model)
         ways = [partial(VmapTrainer, self.plain, pads=False)]
-        if treats_rows_apart(self.plain.network, self._trial.jobs[0].x):
+        if self._trial.ignores_padding():
             ways.insert(0, partial(VmapTrainer, self.plain, pads=True))
         return next(filter(self._trial.passes, ways), None)

@@ -16,14 +16,17 @@ class Replica(PlainTrainer):
 
     def __init__(self, like: PlainTrainer) -> None:
         network = copy.deepcopy(like.network)
-        for weight in network.parameters():
-            if weight.ndim == 4:
-                weight.data = weight.data.to(memory_format=torch.channels_last)
+        kernels = [weight for weight in network.parameters() if weight.ndim == 4]
+        for weight in kernels:
+            weight.data = weight.data.to(memory_format=torch.channels_last)
         super().__init__(network, like.device, like.precision)
+        self._convolves = bool(kernels)
         self._generator = torch.Generator()
         self._operators = for_one(self._generator)
 
     def _forward(self, x: Tensor) -> Tensor:
+        if self._convolves and x.ndim == 4:
+            x = x.contiguous(memory_format=torch.channels_last)
         with self._operators:
             return super()._forward(x)
 

@@ -1,15 +1,17 @@
 """Tries a way of training against the plain one, on made-up clients and the network as built."""
 
+import copy
 import logging
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedthorn.core.layout import Model
 from fedthorn.core.seeds import torch_seeded
+from fedthorn.training.batched.cuda_graph import treats_rows_apart
 from fedthorn.training.batched.threads import BatchTrainer
 from fedthorn.training.job import Job, Trained
 from fedthorn.training.plain import PlainTrainer
@@ -52,6 +54,15 @@ class Trial:
             logger.debug("%s failed its trial: %s", way, error)
             return False
         return all(map(_close, found, expected))
+
+    def ignores_padding(self) -> bool:
+        """Exactly, and so apart from `passes`. A stack keeps its padding from BatchNorm."""
+        network = copy.deepcopy(self.plain.network)
+        network.load_state_dict(self.model)
+        for module in network.modules():
+            if type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
+                vars(module)["forward"] = torch.clone
+        return treats_rows_apart(network, self.jobs[0].x)
 
     @cached_property
     def row_bytes(self) -> int:

@@ -10,7 +10,8 @@ from torch import Tensor
 from fedthorn.core.layout import Model
 from fedthorn.training.batched.dense import OUTPUT_ERRORS
 from fedthorn.training.batched.feed import BatchBuffers
-from fedthorn.training.batched.operators import for_one, for_stack, laid_out_like
+from fedthorn.training.batched.operators import for_one
+from fedthorn.training.batched.stack_operators import for_stack, laid_out_like
 from fedthorn.training.job import Job, Trained
 from fedthorn.training.optimizers import OptimizerState, descend, excess
 from fedthorn.training.plain import PlainTrainer
@@ -21,8 +22,8 @@ class VmapTrainer:
     """Trained weights and buffers gain a first axis for the clients. Frozen weights are shared.
 
     Args:
-        pads: whether a short batch may be filled up with rows that count for nothing. If not, as
-            under BatchNorm, only neighbours whose batches are of one size step together.
+        pads: whether a short batch may be filled up with rows that count for nothing. If not,
+            only neighbours whose batches are of one size step together.
     """
 
     def __init__(self, like: PlainTrainer, pads: bool) -> None:
@@ -121,7 +122,8 @@ class VmapTrainer:
 
         if alone:
             return one_client({name: stack[0] for name, stack in arrays.items()}, x[0])
-        return torch.vmap(one_client)(arrays, x)
+        # Dropout draws each client's mask itself, and `train_apart` notices any other draw.
+        return torch.vmap(one_client, randomness="same")(arrays, x)
 
     def _store(self, model: Model, rows: list[int], into: Trained) -> None:
         for name, updates in self.like.layout.split(into.values).items():
