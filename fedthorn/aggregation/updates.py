@@ -14,8 +14,12 @@ from torch import Tensor
 from fedthorn.aggregation.kernels import linear
 from fedthorn.aggregation.kernels.linear import squared_norms
 from fedthorn.core.layout import Layer, Layout, Model
+from fedthorn.core.memory import require_memory
 
 Array = TypeVar("Array", Tensor, NDArray[np.float32])
+
+SMALL_TABLES = 2**26
+"""Bytes of `(n, n)` tables that any machine has room for."""
 
 
 class Updates:
@@ -208,24 +212,35 @@ class Updates:
 
     def _grams(self, layers: Sequence[Layer]) -> Tensor:
         """These layers' Gram matrices of the rows as sent, in one transfer from the device."""
+        if missing := [layer for layer in layers if layer not in self._row_grams]:
+            n = len(self._rows)
+            # They are kept, their reader gets a copy, and distances take three tables more.
+            needed = (len(missing) + len(layers) + 3) * n * n * torch.float64.itemsize
+            if needed > SMALL_TABLES:
+                what = f"comparing every pair of {n:,} clients"
+                require_memory(needed, what, "take fewer a round, or use a rule such as median")
+            grams = torch.zeros(len(missing), n, n, dtype=torch.float64, device=self.device)
+            spans = [self.spans(layer, copying=False) for layer in missing]
+            parts = self._gram_parts(list(chain.from_iterable(spans)))
+            for gram, own in zip(grams, spans, strict=True):
+                for part in islice(parts, len(own)):
+                    gram += part
+            for layer, gram in zip(missing, grams.cpu(), strict=True):
+                self._row_grams[layer] = gram
+                self._row_squares.setdefault(layer, gram.diagonal())
+        return torch.stack([self._row_grams[layer] for layer in layers])
+
+    def _gram_parts(self, spans: Sequence[slice]) -> Iterator[Tensor]:
+        """Each span's Gram matrix, made in waves so that few are held at once."""
 
         def part(span: slice) -> Tensor:
             return linear.gram(self._rows[:, span])
 
-        spans = {
-            new: self.spans(new, copying=False) for new in layers if new not in self._row_grams
-        }
-        if spans:
-            every = list(chain.from_iterable(spans.values()))
-            on_cpu = self._rows.is_cpu
-            parts = iter(
-                linear.in_threads(part, every, len(self._rows)) if on_cpu else map(part, every)
-            )
-            grams = torch.stack([_total(islice(parts, len(own))) for own in spans.values()]).cpu()
-            for layer, gram in zip(spans, grams, strict=True):
-                self._row_grams[layer] = gram
-                self._row_squares.setdefault(layer, gram.diagonal())
-        return torch.stack([self._row_grams[layer] for layer in layers])
+        n = len(self._rows)
+        width = max(torch.get_num_threads(), SMALL_TABLES // (4 * n * n or 1))
+        for wave in linear.spans(0, len(spans), width):
+            some = spans[wave]
+            yield from linear.in_threads(part, some, n) if self._rows.is_cpu else map(part, some)
 
     def _squares(self, layers: Sequence[Layer]) -> Tensor:
         if missing := [layer for layer in layers if layer not in self._row_squares]:

@@ -4,7 +4,6 @@ import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -21,6 +20,8 @@ GPU_BLOCK = 2**26
 # and few enough that float32 sums over them stay accurate.
 CPU_STREAM = 2**15
 VALUES_PER_THREAD = 2**22  # on fewer, a thread costs more than it saves
+
+_BLAS = ThreadpoolController().select(user_api="blas")  # finding it takes longer than a small round
 
 
 def empty_rows(n: int, d: int, device: torch.device | str = "cpu") -> Tensor:
@@ -74,12 +75,7 @@ def one_blas_thread() -> AbstractContextManager[object]:
     Its own threads share thin matrices out badly, and go on spinning afterwards, on the cores that
     PyTorch needs next.
     """
-    return _blas().limit(limits=1)
-
-
-@cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+    return _BLAS.limit(limits=1)
 
 
 def gram(block: Tensor) -> Tensor:

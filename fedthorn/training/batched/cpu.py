@@ -17,7 +17,7 @@ from fedthorn.training.batched.vectorised import VmapTrainer
 from fedthorn.training.job import Job, Trained
 from fedthorn.training.plain import PlainTrainer
 
-STACK_BYTES, ACTIVATION_BYTES = 2**24, 2**22
+STACK_BYTES, ACTIVATION_BYTES = 2**24, 2**23
 """What a stack may hold in all, and of it in activations, so as to stay in the cache."""
 FEWEST_STACKED, MOST_STACKED = 3, 32
 """A stack saves time in Python, but fewer clients would not pay for `vmap`'s own."""

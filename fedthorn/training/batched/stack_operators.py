@@ -98,10 +98,15 @@ class _Stack:
         clients = zip(images, self._all(weight), biases, strict=True)
         return self._parted(torch.cat([convolve(*each, groups=groups) for each in clients], 1))
 
-    def batch_norm(self, x: Tensor, *per_channel: Tensor | None, **options: Any) -> Tensor:
+    def batch_norm(
+        self, x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, **options: Any
+    ) -> Tensor:
         """Neighbours with batches of one size are normalised together, without their padding."""
         runs = [(size, len(list(run)) * x.shape[1]) for size, run in groupby(self.sizes)]
-        joined, arrays = self._joined(x), [self._flat(array) for array in per_channel]
+        joined, arrays = (
+            self._joined(x),
+            [self._flat(array) for array in (mean, variance, weight, bias)],
+        )
         if len(runs) == 1:
             return self._parted(functional.batch_norm(joined, *arrays, **options))
         widths, outputs = [width for _, width in runs], []
