@@ -21,27 +21,26 @@ from fedthorn.training.batched.operators import (
     with_dropout,
 )
 
-POOLS = (functional.max_pool2d, functional.avg_pool2d, functional.adaptive_avg_pool2d)
+POOLS: tuple[Operator, ...] = (
+    functional.max_pool2d,
+    functional.avg_pool2d,
+    functional.adaptive_avg_pool2d,
+)
+RESHAPES: tuple[Operator, ...] = (Tensor.reshape, Tensor.flatten, torch.flatten)
 COLOURS = 3
 
 
 def for_stack(generators: Sequence[torch.Generator], sizes: Sequence[int]) -> Substitutes:
     """For clients with these generators, whose batches have these `sizes` before padding."""
     stack = _Stack(generators, sizes)
-    return Substitutes(
-        with_dropout(stack.drop)
-        | {pool: partial(stack.pool, pool) for pool in POOLS}
-        | {
-            functional.linear: stack.linear,
-            functional.conv2d: stack.conv2d,
-            functional.batch_norm: stack.batch_norm,
-            Tensor.view: partial(stack.reshape, Tensor.reshape),
-        }
-        | {
-            each: partial(stack.reshape, each)
-            for each in (Tensor.flatten, Tensor.reshape, torch.flatten)
-        }
-    )
+    operators = with_dropout(stack.drop)
+    operators |= {pool: partial(stack.pool, pool) for pool in POOLS}
+    operators |= {reshape: partial(stack.reshape, reshape) for reshape in RESHAPES}
+    operators[Tensor.view] = operators[Tensor.reshape]
+    operators[functional.linear] = stack.linear
+    operators[functional.conv2d] = stack.conv2d
+    operators[functional.batch_norm] = stack.batch_norm
+    return Substitutes(operators)
 
 
 def laid_out_like(like: Tensor, tensor: Tensor) -> Tensor:
