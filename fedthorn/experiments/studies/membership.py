@@ -18,7 +18,7 @@ NON_MEMBERS = 1024
 
 
 def infer_membership(run: CaseRun, model: nn.Module) -> None:
-    """Tell the client's rows from as many others, given the mean of its steps' gradients.
+    """Tell the client's rows from others, given the mean of its steps' gradients.
 
     That mean does not say where Adam took the weights, so the attacker trains on public rows
     to find the path along which to take each candidate's gradient.
