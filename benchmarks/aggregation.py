@@ -1,7 +1,8 @@
 """Aggregation against Flower's strategies and ByzFL's rules, and its memory and growth.
 
-    python -m benchmarks.aggregation [flower] [byzfl] [memory] [growth] [--cpu-time]
+    python -m benchmarks.aggregation [flower] [fedavg] [byzfl] [memory] [growth] [--cpu-time]
 
+By default it runs the first two, as the others take minutes.
 `--cpu-time` counts processor seconds in place of the clock's, for a busy machine.
 """
 
@@ -29,6 +30,8 @@ from fedthorn.tasks import models
 Clock = Callable[[], float]
 
 CLIENTS = 32
+ROUNDS = [(n, models.mlp) for n in (10, 40, 400)] + [(n, models.alexnet) for n in (10, 40)]
+MOST_FOR_BULYAN = 40  # Flower's takes minutes on hundreds
 UPDATE_SIZE = 1e-3
 PROBE = 16  # ByzFL's quicker array type is found on this fraction of the coordinates
 EVERY_RULE = [*(name for name in DEFENSES.entries if name != ORACLE), "arc+nnm+trimmed-mean"]
@@ -73,22 +76,22 @@ def random_rows(n: int, d: int) -> Tensor:
 class Round:
     """One round's replies, to hand to any strategy's `aggregate_train`."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, clients: int = CLIENTS) -> None:
         os.environ.update(SWITCHES)
         from fedthorn.strategies.replies.records import to_record
 
         logging.getLogger("flwr").setLevel(logging.ERROR)
         layout = Layout.of(model)
         self.arrays = to_record(model)
-        self.sent = [to_record(layout.add(model, row)) for row in random_rows(CLIENTS, layout.size)]
-        self.size = CLIENTS * layout.size * torch.float32.itemsize
+        self.sent = [to_record(layout.add(model, row)) for row in random_rows(clients, layout.size)]
+        self.size = clients * layout.size * torch.float32.itemsize
 
     def prepare(self, strategy: Any) -> Callable[[], object]:
         """New replies each time, since some of Flower's strategies empty theirs."""
         from flwr.app import ArrayRecord, Message, Metadata, MetricRecord, RecordDict
 
         if hasattr(strategy, "expect"):  # Flower's own need not be told the global model.
-            strategy.expect(1, self.arrays, range(2, CLIENTS + 2))
+            strategy.expect(1, self.arrays, range(2, len(self.sent) + 2))
         replies = []
         for node, arrays in enumerate(self.sent, start=2):
             metrics = MetricRecord({"num-examples": 100})
@@ -99,25 +102,44 @@ class Round:
 
 
 def against_flower(clock: Clock) -> None:
+    """Each strategy is new, so this is its first round. Flower's gets the better of two."""
+    os.environ.update(SWITCHES)
+    from flwr.serverapp import strategy as flower
+
+    from fedthorn import strategies as ours
+
+    print("| Clients × weights | Median | Trimmed mean | Krum | Multi-Krum | Bulyan |")
+    print("|---" * 6 + "|")
+    for n, network in ROUNDS:
+        round = Round(network((1, 28, 28), 10).state_dict(), n)
+        f = {"num_malicious_nodes": (n - 3) // 4}
+        cases = [
+            (ours.Median, flower.FedMedian, {}),
+            (ours.TrimmedMean, flower.FedTrimmedAvg, {"beta": 0.25}),
+            (ours.Krum, flower.Krum, f),
+            (ours.MultiKrum, flower.MultiKrum, f | {"num_nodes_to_select": n - n // 4}),
+            (ours.Bulyan, flower.Bulyan, f),
+        ]
+        cells = []
+        for *makers, options in cases:
+            mine, theirs = (partial(round.prepare, make(**options)) for make in makers)
+            if makers[0] is ours.Bulyan and n > MOST_FOR_BULYAN:
+                cells.append("not run")
+                continue
+            first = best_time(clock, mine, 1)
+            peer = best_time(clock, theirs, 1 if makers[0] is ours.Bulyan else 2)
+            cells.append(f"{peer / first:.1f}× ({1000 * first:.0f} ms)")
+        print(f"| {n} × {round.size // (4 * n):,} | {' | '.join(cells)} |", flush=True)
+
+
+def against_fedavg(clock: Clock) -> None:
     round = Round(models.alexnet((1, 28, 28), 10).state_dict())
     from flwr.serverapp import strategy as flower
 
     from fedthorn import strategies as ours
 
-    krum = {"num_malicious_nodes": 8, "num_nodes_to_select": 24}
-    cases = [
-        ("median", ours.Median, flower.FedMedian, {}),
-        ("trimmed-mean", ours.TrimmedMean, flower.FedTrimmedAvg, {"beta": 0.25}),
-        ("multi-krum", ours.MultiKrum, flower.MultiKrum, krum),
-        ("bulyan", ours.Bulyan, flower.Bulyan, {"num_malicious_nodes": 7}),
-    ]
-    print("aggregate_train, 32 x 2.5M, against Flower's own (target 4x)")
-    for name, *makers, options in cases:
-        mine, theirs = (partial(round.prepare, make(**options)) for make in makers)
-        seconds, peer = best_time(clock, mine, 3), best_time(clock, theirs, 2)
-        print(f"  {name:22}{seconds:7.3f} s, Flower {peer:6.3f} s: {peer / seconds:5.1f}x")
-
     fedavg = best_time(clock, partial(round.prepare, flower.FedAvg()), 5)
+    print()
     print(f"aggregate_train, 32 x 2.5M, in units of Flower's FedAvg, {fedavg:.3f} s (target 4)")
     for name in (name for name in EVERY_RULE if name.startswith(("fedavg", "fedrola", "thorn"))):
         seconds = best_time(clock, partial(round.prepare, ours.Defended(name)), 5)
@@ -210,13 +232,19 @@ def growth(clock: Clock) -> None:
         print(f"  {name:22}{large:7.3f} s, {large / small:5.1f}x, peak {peak:4.2f} of the updates")
 
 
-PARTS = {"flower": against_flower, "byzfl": against_byzfl, "memory": memory, "growth": growth}
+PARTS = {
+    "flower": against_flower,
+    "fedavg": against_fedavg,
+    "byzfl": against_byzfl,
+    "memory": memory,
+    "growth": growth,
+}
 
 
 def main(arguments: Sequence[str] = ()) -> None:
     clock = time.process_time if "--cpu-time" in arguments else time.perf_counter
-    print(f"{torch.get_num_threads()} CPU threads")
-    for name in [name for name in arguments if name != "--cpu-time"] or PARTS:
+    print(f"{torch.get_num_threads()} CPU threads\n")
+    for name in [name for name in arguments if name != "--cpu-time"] or ["flower", "fedavg"]:
         PARTS[name](clock)
 
 

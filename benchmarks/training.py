@@ -64,8 +64,8 @@ CASES = {
     "quickstart": Case(OWN + "Quickstart", COLOUR, 2, clients=16, rows=300),
     "dnn": Case("dnn", (900,), 1, clients=8, rows=200),
     "alexnet": Case("alexnet", GREY, 1, clients=8, rows=64, rounds=1),
-    "vgg11": Case("vgg11", COLOUR, 1, clients=4, rows=48, rounds=1),
-    "resnet18": Case("resnet18", COLOUR, 1, clients=4, rows=32, rounds=1),
+    "vgg11": Case("vgg11", COLOUR, 1, clients=4, rows=40, rounds=1),
+    "resnet18": Case("resnet18", COLOUR, 1, clients=4, rows=24, rounds=1),
 }
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fedthorn.core.seeds import torch_seeded
+from fedthorn.tasks.models import mlp
 from fedthorn.training.batched.replica import Replica
 from fedthorn.training.batched.vectorised import VmapTrainer
 from fedthorn.training.job import Job
@@ -175,6 +176,18 @@ def test_threads_repeat_exactly_whatever_was_trained_before(name, two_threads, m
     fresh, _, _ = prepared(NETWORKS[name])
     torch.testing.assert_close(used.train(later, jobs), fresh.train(later, jobs), rtol=0, atol=0)
     assert_plain(used, later, jobs)
+
+
+@pytest.mark.parametrize("clients", [3, 20])
+def test_a_small_mlp_gives_the_same_bits_on_any_number_of_threads(clients, two_threads):
+    trainer, model, jobs = prepared(
+        lambda: mlp(SHAPE, CLASSES, "256-256"), Recipe(), range(70, 70 + clients)
+    )
+    results = []
+    for threads in (1, 5, 2):
+        torch.set_num_threads(threads)
+        results.append(trainer.train(model, jobs).values)
+    assert all(torch.equal(each, results[0]) for each in results)
 
 
 def test_an_error_on_a_thread_reaches_the_caller(two_threads):

@@ -9,9 +9,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 
-from fedthorn.core.layout import Model
+import torch
+
+from fedthorn.core.layout import Layout, Model
 from fedthorn.training.batched.replica import Replica
-from fedthorn.training.batched.threads import COPIES, ThreadedTrainer
+from fedthorn.training.batched.stacked import StackedTrainer, stack_size
+from fedthorn.training.batched.threads import BatchTrainer, ThreadedTrainer
 from fedthorn.training.batched.trial import SharedGeneratorError, Trial, Way, train_apart
 from fedthorn.training.batched.vectorised import VmapTrainer
 from fedthorn.training.job import Job, Trained
@@ -22,6 +25,16 @@ STACK_BYTES, ACTIVATION_BYTES = 2**24, 2**23
 FEWEST_STACKED, MOST_STACKED = 3, 32
 """A stack saves time in Python, but fewer clients would not pay for `vmap`'s own."""
 KEPT_TRAINERS = 4
+COPIES = 3
+"""A trained weight, its gradient and its moment."""
+MOST_THIN_WEIGHTS = 2**18
+"""Channels last is faster for a few thin convolutions, and slower for wide ones."""
+
+
+def for_dense(layout: Layout, device: torch.device) -> BatchTrainer:
+    """Whole stacks go to threads, unless the layers are wide enough to share out by themselves."""
+    make, size = partial(StackedTrainer, layout, device), stack_size(layout, device)
+    return ThreadedTrainer(make, size, splits_kernels=False) if size >= FEWEST_STACKED else make()
 
 
 class CpuTrainer:
@@ -59,8 +72,11 @@ class CpuTrainer:
 
     @cached_property
     def _replicas(self) -> Way | None:
-        way = partial(Replica, self.plain)
-        return way if self._trial.passes(way) else None
+        ways = [partial(Replica, self.plain, channels_last=False)]
+        kernels = sum(each.numel() for each in self.plain.network.parameters() if each.ndim == 4)
+        if 0 < kernels <= MOST_THIN_WEIGHTS:
+            ways.insert(0, partial(Replica, self.plain, channels_last=True))
+        return next(filter(self._trial.passes, ways), None)
 
     @cached_property
     def _stacks(self) -> Way | None:

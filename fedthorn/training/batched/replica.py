@@ -12,20 +12,20 @@ from fedthorn.training.plain import PlainTrainer
 
 
 class Replica(PlainTrainer):
-    """Has its own random generator, and keeps images channels last, as oneDNN computes them."""
+    """Has its own random generator, and may keep images and their kernels channels last."""
 
-    def __init__(self, like: PlainTrainer) -> None:
+    def __init__(self, like: PlainTrainer, channels_last: bool) -> None:
         network = copy.deepcopy(like.network)
-        kernels = [weight for weight in network.parameters() if weight.ndim == 4]
-        for weight in kernels:
-            weight.data = weight.data.to(memory_format=torch.channels_last)
+        for weight in network.parameters():
+            if channels_last and weight.ndim == 4:
+                weight.data = weight.data.to(memory_format=torch.channels_last)
         super().__init__(network, like.device, like.precision)
-        self._convolves = bool(kernels)
+        self.channels_last = channels_last
         self._generator = torch.Generator()
         self._operators = for_one(self._generator)
 
     def _forward(self, x: Tensor) -> Tensor:
-        if self._convolves and x.ndim == 4:
+        if self.channels_last and x.ndim == 4:
             x = x.contiguous(memory_format=torch.channels_last)
         with self._operators:
             return super()._forward(x)

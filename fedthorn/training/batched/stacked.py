@@ -23,6 +23,11 @@ ALIGNMENT = 16
 """Rows start on a cache line, which the fastest kernels need."""
 
 
+def stack_size(layout: Layout, device: torch.device) -> int:
+    most_weights = MOST_WEIGHTS_ON_GPU if device.type == "cuda" else MOST_WEIGHTS_ON_CPU
+    return max(1, min(MOST_CLIENTS, most_weights // layout.size))
+
+
 class StackedTrainer:
     """Each client has one row of flat weights, gradients and moments.
 
@@ -34,8 +39,7 @@ class StackedTrainer:
         self.on_gpu = device.type == "cuda"
         self.stream = GraphStream(device) if self.on_gpu else Stream(device)
         self.feed = BatchBuffers(device)
-        most_weights = MOST_WEIGHTS_ON_GPU if self.on_gpu else MOST_WEIGHTS_ON_CPU
-        self.size = max(1, min(MOST_CLIENTS, most_weights // layout.size))
+        self.size = stack_size(layout, device)
         shape = (self.size, math.ceil(layout.size / ALIGNMENT) * ALIGNMENT)
         self.weights, self.gradients = torch.zeros(2, *shape, device=device)
         self.state = OptimizerState.like(self.weights)

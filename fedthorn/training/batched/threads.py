@@ -14,8 +14,6 @@ MOST_THREADS = 4
 """More would queue for the interpreter, so further cores go to each thread's kernels."""
 MOST_BYTES = 2**31
 """For all threads together. Steps that large keep every core busy by themselves."""
-COPIES = 3
-"""A trained weight, its gradient and its moment."""
 
 
 class BatchTrainer(Protocol):
@@ -32,12 +30,20 @@ class ThreadedTrainer:
     Args:
         make: builds one thread's trainer.
         size: the jobs that a trainer takes at a time.
-        memory: the bytes that each trainer needs.
+        memory: the bytes that each trainer needs, if they could be many.
+        splits_kernels: whether kernels take the spare cores. If not, the results are the same
+            bit for bit on any number of cores.
     """
 
-    def __init__(self, make: Callable[[], BatchTrainer], size: int, memory: int) -> None:
-        self.make, self.size = make, size
-        self.most = min(MOST_THREADS, MOST_BYTES // max(1, memory))
+    def __init__(
+        self,
+        make: Callable[[], BatchTrainer],
+        size: int,
+        memory: int = 1,
+        splits_kernels: bool = True,
+    ) -> None:
+        self.make, self.size, self.splits_kernels = make, size, splits_kernels
+        self.most = min(MOST_THREADS, MOST_BYTES // memory)
         self._idle: SimpleQueue[BatchTrainer] = SimpleQueue()
 
     def train(self, model: Model, jobs: Sequence[Job], rows: Sequence[int], into: Trained) -> None:
@@ -49,20 +55,21 @@ class ThreadedTrainer:
                 self._idle.put(trainer)
 
         parts = [slice(first, first + self.size) for first in range(0, len(jobs), self.size)]
-        loads = [sum(job.steps for job in jobs[part]) for part in parts]
-        cores = torch.get_num_threads()
-        # A part that outlasts all the others is better off with every core in its kernels.
-        threads = max(1, min(self.most, cores, round(sum(loads) / max(1, *loads))))
+        cores, useful = torch.get_num_threads(), len(parts)
+        if self.splits_kernels:
+            # A part that outlasts all the others is better off with every core in its kernels.
+            loads = [sum(job.steps for job in jobs[part]) for part in parts]
+            useful = round(sum(loads) / max(1, *loads))
+        threads = max(1, min(self.most, cores, useful))
+        each = cores // threads if self.splits_kernels else 1
         while self._idle.qsize() < threads:
             self._idle.put(self.make())
-        if threads == 1:
+        if each == cores:
             for part in parts:
                 work(part)
             return
         try:
-            with ThreadPoolExecutor(
-                threads, initializer=torch.set_num_threads, initargs=(cores // threads,)
-            ) as pool:
+            with ThreadPoolExecutor(threads, "train", torch.set_num_threads, (each,)) as pool:
                 list(pool.map(work, parts))
         finally:
             torch.set_num_threads(cores)  # Threads started later take the last number set.
