@@ -1,6 +1,6 @@
 """A sweep's `figures.json`: every mean, loss and ranking that its report shows."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedthorn.core.estimates import Estimate
@@ -42,6 +42,18 @@ class Contest:
 
 
 @dataclass(frozen=True)
+class Backdoor:
+    """One defence against one backdoor, over the seeds."""
+
+    defense: str
+    attack: str
+    gain: Estimate | None
+    """Its success less the oracle's, on the same trigger and seed."""
+    by_round: dict[int, float]
+    """The mean success in each round that was tested."""
+
+
+@dataclass(frozen=True)
 class Group:
     """The contests that share a value of every other swept setting."""
 
@@ -50,6 +62,7 @@ class Group:
     whole_seeds: int
     standings: list[Standing]
     contests: list[Contest]
+    backdoors: list[Backdoor] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -64,7 +64,7 @@ class Cohort:
         does not excuse a client that teaches one class alone, since the mark will mean that class.
         """
         along = (unit(responses) * unit(self.biases)).sum(-1).square()
-        return 1 - along * ~self.labels.single()
+        return 1 - along * ~self.labels.single
 
     def loud(self, responses: Tensor) -> Tensor:
         """For each direction, who has τ times the energy of the median client, and of two holders
@@ -72,8 +72,8 @@ class Cohort:
         energy, labels = responses.square().sum(2), self.labels
         above = energy >= CONTRAST * upper_median(energy).clamp(min=TINY)
         below = CONTRAST * energy[:, None] <= energy[..., None]
-        of_own = (below & labels.holders(labels.pushes)).sum(2)
-        of_common = (below & labels.holders(above.to(energy) @ labels.pushes)[:, None]).sum(2)
+        of_own = (below & labels.peers()).sum(2)
+        of_common = (below & labels.holders(above)[:, None]).sum(2)
         energy = energy * above
         optional = CONTRAST * (energy * self.off_bias(responses)).sum(1) >= energy.sum(1)
         return above & optional[:, None] & (of_own.minimum(of_common) >= 2)
@@ -107,7 +107,7 @@ class TriggerTest(Stateful):
         outputs = self._shuffled(layer.outputs)[: min(ROWS, VALUES // layer.inputs)]
         sketch = self._sketch(layer.inputs)
         for rows in active[self._shuffled(len(active))].tensor_split(-(-len(active) // COHORT)):
-            labels = self.record.read(updates, rows.tolist(), output_layers(layers))
+            labels = self.record.read(updates, rows.tolist(), output_layers(layers), 1 / CONTRAST)
             cohort = Cohort(*_sample(updates, rows, layer, outputs), labels, updates.counts[rows])
             scores[rows], suspect = self._judge(cohort, sketch)
             for row, direction in zip(rows.tolist(), suspect, strict=True):
@@ -140,7 +140,7 @@ class TriggerTest(Stateful):
         excess = own.first / upper_median(own.first)
         # A trigger is one direction. Data of another kind stands out in its second one too.
         foreign = (own.second / upper_median(own.second)).clamp(min=1)
-        witnessed = (labels.holders(labels.pushes) & quiet).fill_diagonal_(False).any(1)
+        witnessed = (labels.peers() & quiet).any(1)
         answerable = (excess > 1) & witnessed & (cohort.off_bias(own.outputs) >= CONTRAST**-2)
         strength = (excess * own.first / own.second / foreign).log().clamp(min=0) * answerable
 
@@ -175,7 +175,7 @@ def _suspect_directions(
     loud = cohort.loud(responses)
     gaps = _gaps(responses, loud)
     # The likeliest trigger has many loud clients, and many other holders of their class.
-    holders = cohort.labels.holders(loud.to(responses) @ cohort.labels.pushes)
+    holders = cohort.labels.holders(loud)
     most = loud[(loud.sum(1) * (holders & ~loud).sum(1)).argmax()]
     if most.sum() > 3:
         # Many colluders hide their trigger by making it usual, so the search is repeated without

@@ -1,4 +1,4 @@
-"""Which classes each client holds, as far as its updates of the output biases tell."""
+"""Which classes each client holds, as far as its updates of the output layer tell."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,6 +11,8 @@ from fedthorn.aggregation.trigger_test.evidence import unit
 from fedthorn.aggregation.updates import Updates
 from fedthorn.core.state import Stateful
 
+FEATURES = 64
+"""How many of each class's weights are read."""
 RECORD_BYTES = 2**22
 ENTRY_BYTES = 2**10
 """What a client takes in the record, beyond a byte for each class."""
@@ -18,40 +20,52 @@ ENTRY_BYTES = 2**10
 
 @dataclass(frozen=True)
 class Labels:
-    """Both are clients × classes."""
+    """One row for each client, and where it applies one column for each class."""
 
     pushes: Tensor
     """This round's unit updates of the classes' biases."""
     held: Tensor
     """Whether a push has ever been upward, which it cannot be without an example of the class."""
+    raised: Tensor
+    """Whether the class's weights rose much in this round, on features that are never negative.
+    That too takes examples, and shows the holders of a class that they are all pushing down."""
+    single: Tensor
+    """Whether the weights of just one class rose, of more than two."""
 
-    def holders(self, pushes: Tensor) -> Tensor:
-        """For each row of `pushes`, the clients who hold the class that it pushes up most."""
-        return self.held[:, pushes.argmax(1)].T
+    def holders(self, groups: Tensor) -> Tensor:
+        """For each mask of clients, who holds the class that most of them push up, or hardest."""
+        votes = (self.pushes > 0) + self.pushes / len(self.pushes)
+        classes = (groups.to(votes) @ votes).argmax(1)
+        raised = self.raised[:, classes]
+        return (self.held[:, classes] | raised & (2 * raised.sum(0) > len(raised))).T
+
+    def peers(self) -> Tensor:
+        """For each client, who else holds the class that it pushes up hardest."""
+        alone = torch.eye(len(self.pushes), dtype=torch.bool)
+        return self.holders(alone) & ~alone
 
     def rare(self) -> Tensor:
-        """Who pushes up a class that at most one other client holds."""
-        return ((self.pushes > 0) & (self.held.sum(0) <= 2)).any(1)
-
-    def single(self) -> Tensor:
-        """Who pushes up just one class, of more than two."""
-        return ((self.pushes > 0).sum(1) == 1) & (self.pushes.size(1) > 2)
+        """Who pushes up, or least down, a class that at most one other client holds."""
+        taught = (self.pushes > 0) | (self.pushes == self.pushes.amax(0))
+        return (taught & (self.held.sum(0) - self.held.int() <= 1)).any(1)
 
 
 class LabelRecord(Stateful):
-    """Remembers the classes held by the clients seen last. One round would not do: once attackers
-    have pushed their target up, all its honest holders push it down."""
+    """Remembers the classes that the clients seen last have pushed up."""
 
     remembers = ("held",)
 
     def __init__(self) -> None:
         self.held: dict[int, Tensor] = {}
 
-    def read(self, updates: Updates, rows: Sequence[int], heads: Sequence[Dense]) -> Labels:
-        biases = [updates.columns(head.bias.span)[list(rows)] for head in heads]
-        pushes = unit(torch.cat(biases, dim=1).cpu())
-        if pushes.size(1) == 1:  # a single output stands for two classes
-            pushes = torch.cat([pushes, -pushes], dim=1)
+    def read(
+        self, updates: Updates, rows: Sequence[int], heads: Sequence[Dense], much: float
+    ) -> Labels:
+        """`much` is a share of the energy of the client's largest rise."""
+        moves = zip(*(_moves(updates.row(row), heads) for row in rows), strict=True)
+        pushes, rises, features = (torch.stack(each).cpu() for each in moves)
+        mean = unit(unit(features).sum(0))
+        rectified = mean.clamp(max=0).square().sum() < much**2
         held = pushes > 0
         for row, classes in zip(rows, held, strict=True):
             client = updates.clients[row]
@@ -60,4 +74,16 @@ class LabelRecord(Stateful):
         room = max(1, RECORD_BYTES // (held.size(1) + ENTRY_BYTES))
         for client in list(self.held)[:-room]:
             del self.held[client]
-        return Labels(pushes, held)
+        largest = rises.amax(1, keepdim=True)
+        single = ((rises > much**2 * largest).sum(1) == 1) & (rises.size(1) > 2)
+        return Labels(unit(pushes), held, rectified & (rises > much * largest), single)
+
+
+def _moves(update: Tensor, heads: Sequence[Dense]) -> tuple[Tensor, Tensor, Tensor]:
+    """Each class's bias update, the energy of its weights' rises, and ΔWᵀΔb, which lies along the
+    mean of the features that the layer reads."""
+    biases = torch.cat([update[head.bias.span] for head in heads])
+    weights = torch.cat([head.matrix(update)[:, :FEATURES] for head in heads])
+    if len(biases) == 1:  # a single output stands for two classes
+        biases, weights = torch.cat([biases, -biases]), torch.cat([weights, -weights])
+    return biases, weights.relu().square().sum(1), biases @ weights

@@ -6,6 +6,7 @@ from typing import Any
 
 from fedthorn.core.estimates import Estimate
 from fedthorn.experiments.sweeps import ranking
+from fedthorn.experiments.sweeps.backdoors import backdoors
 from fedthorn.experiments.sweeps.results import Result, conditions, estimate, levels, load, split
 from fedthorn.runs.folder import OutputFolder, Row, grouped, number
 from fedthorn.runs.sweep_figures import Contest, Group, LayerIndex, Standing, SweepFigures
@@ -26,7 +27,7 @@ def tally(given: OutputFolder) -> None:
     scores, names = _score_names(results), conditions(results)
     figures = SweepFigures(
         values={name: levels(results, name) for name in results[0].values},
-        groups=[_group(own, names, scores) for own in split(results, *names).values()],
+        groups=[_group(folder, own, names, scores) for own in split(results, *names).values()],
         layers=list(_layers(folder, results)) if folder.settings.get("layer-indices") else [],
     )
     folder.replace_table("results", [_row(result, scores) for result in results])
@@ -45,7 +46,9 @@ def _score_names(results: Sequence[Result]) -> list[str]:
     return list(dict.fromkeys([*USUAL_SCORES, *numbers]))
 
 
-def _group(results: Sequence[Result], names: Sequence[str], scores: Sequence[str]) -> Group:
+def _group(
+    folder: SweepFolder, results: Sequence[Result], names: Sequence[str], scores: Sequence[str]
+) -> Group:
     whole = ranking.whole_seeds(results)
     losses = ranking.losses(whole)
     contests = [
@@ -66,6 +69,7 @@ def _group(results: Sequence[Result], names: Sequence[str], scores: Sequence[str
         whole_seeds=len(levels(whole, "seed")),
         standings=ranking.rank(results),
         contests=contests,
+        backdoors=backdoors(folder, results),
     )
 
 

@@ -8,7 +8,7 @@ from fedthorn.catalog import ORACLE
 from fedthorn.core.estimates import Estimate
 from fedthorn.report.drawing.pages import MISSING, duration, plural
 from fedthorn.report.drawing.tables import Entry, Table
-from fedthorn.report.sweeps import published
+from fedthorn.report.sweeps import backdoors, published
 from fedthorn.runs import sweep_figures
 from fedthorn.runs.sweep_figures import Contest, Group
 from fedthorn.runs.sweep_folder import SweepFolder
@@ -59,7 +59,8 @@ class Comparison:
     def tables(self) -> list[Table]:
         """The ranking if there is one, then each score that any run has."""
         accuracy, *others = (self._score_table(score) for score in SCORES)
-        tables = [self._ranking(), self._loss_table(), accuracy, *others]
+        against_backdoors = backdoors.tables(self.group, self.label)
+        tables = [self._ranking(), *against_backdoors, self._loss_table(), accuracy, *others]
         return [table for table in tables if table.rows]
 
     def _ranking(self) -> Table:

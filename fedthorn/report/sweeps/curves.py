@@ -12,6 +12,7 @@ from markupsafe import Markup
 from fedthorn.catalog import ORACLE
 from fedthorn.core.estimates import Estimate
 from fedthorn.report.drawing.charts import Series, line_chart
+from fedthorn.report.sweeps import backdoors
 from fedthorn.report.sweeps.comparisons import ACCURACY, SCORES, Score, describe
 from fedthorn.runs.sweep_figures import Group, LayerIndex, SweepFigures
 
@@ -35,6 +36,12 @@ class ChartGroup:
 
 def galleries(figures: SweepFigures) -> list[ChartGroup]:
     drawn = [("Similarity index by layer", _layer_charts(figures.layers), True)]
+    labelled = [(group, describe(group.where)) for group in figures.groups]
+    scatters = (backdoors.against_accuracy(*each) for each in labelled)
+    courses = (chart for each in labelled for chart in backdoors.by_round(*each))
+    ranked = any(group.standings for group in figures.groups)
+    drawn.append(("Backdoor success against accuracy", scatters, not ranked))
+    drawn.append(("Backdoor success by round", courses, False))
     for name in figures.groups[0].where:
         values = figures.values[name]
         if all(type(value) in (int, float) for value in values):

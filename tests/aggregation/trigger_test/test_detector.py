@@ -1,0 +1,193 @@
+"""The trigger test: its equations, whom it names, and whom it must not."""
+
+import numpy as np
+import pytest
+import torch
+
+from fedthorn.aggregation import Updates, build_defense
+from fedthorn.aggregation.trigger_test import TriggerTest, detector
+from fedthorn.aggregation.trigger_test.dense import dense_layers, output_layers
+from fedthorn.core.layout import Layout
+from fedthorn.runs import checkpoint
+from tests.aggregation.trigger_test.literal import Literal
+from tests.aggregation.trigger_test.sites import CLASSES, HIDDEN, INPUTS, ROWS, TARGET, Sites, named
+
+FIRST = slice(0, HIDDEN * INPUTS)
+RARE = CLASSES - 1
+
+
+def examine(updates):
+    return TriggerTest().seed(0).examine(updates)
+
+
+def filtered():
+    return build_defense("trigger-test+fedavg", published=True).seed(0)
+
+
+def first_layer(values):
+    return values[..., FIRST].unflatten(-1, (HIDDEN, INPUTS))
+
+
+@pytest.mark.parametrize(
+    ("sites", "attackers", "strength"), [(6, 0, 0), (6, 1, 1), (12, 2, 0.3), (16, 5, 0.2)]
+)
+def test_it_follows_its_equations(sites, attackers, strength):
+    federation = Sites(sites).poison(range(attackers), strength)
+    test, literal = TriggerTest().seed(0), Literal()
+    for _ in range(3):
+        updates = federation.updates()
+        weights, *rest = updates.layout.split(updates.values.double()).values()
+        scores, withheld = literal.examine(*(a.numpy() for a in (weights, *rest, updates.counts)))
+        findings = test.examine(updates)
+        assert findings.scores.tolist() == pytest.approx(scores, abs=2e-3)
+        assert named(findings) == np.flatnonzero(scores >= 1).tolist()
+        expected = updates.mean().double()
+        for row, output in withheld.items():
+            output = torch.from_numpy(output)
+            first_layer(expected).sub_(torch.outer(output, output @ weights[row]) / sites)
+        found = findings.withhold(updates.mean(), torch.full((sites,), 1 / sites))
+        assert (found - expected).norm() < 1e-3 * expected.norm()
+        federation.model = updates.layout.add(federation.model, found)
+
+
+@pytest.mark.parametrize(("sites", "attackers"), [(5, 1), (10, 1), (20, 5), (66, 7)])
+def test_the_attackers_are_named_and_the_model_is_the_oracles(sites, attackers):
+    defended, oracle = Sites(sites).poison(range(attackers)), Sites(sites)
+    del oracle.data[:attackers]
+    assert defended.train(filtered(), 3) == [list(range(attackers))] * 3
+    oracle.train(build_defense("fedavg"), 3)
+    assert torch.allclose(defended.model["hidden.weight"], oracle.model["hidden.weight"], atol=1e-6)
+
+
+@pytest.mark.parametrize("sites", [3, 5, 20])
+def test_with_no_attacker_it_is_fedavg(sites):
+    defended, bare = Sites(sites, seed=sites), Sites(sites, seed=sites)
+    assert not any(defended.train(filtered(), 5))
+    bare.train(build_defense("fedavg"), 5)
+    assert torch.equal(defended.model["hidden.weight"], bare.model["hidden.weight"])
+
+
+def with_a_rare_class():
+    """The last site alone holds a class, which looks like nothing that the others hold."""
+    sites = Sites(8, classes=CLASSES - 1)
+    x, y = sites.data[-1]
+    x[:40] += sites.pattern
+    y[:40] = RARE
+    return sites
+
+
+def rare_recall(defense, colluders=()):
+    """The rare class's recall, after colluders wire its look to another output from round 20."""
+    sites = with_a_rare_class()
+    flagged = sites.train(defense, 20)
+    flagged += sites.poison(colluders).train(defense, 8)
+    assert not any(7 in each for each in flagged)
+    return sites.share_given(sites.data[-1][0][:40], RARE)
+
+
+def test_the_only_holder_of_a_class_teaches_it():
+    assert rare_recall(filtered()) == rare_recall(build_defense("fedavg")) > 0.5
+
+
+def test_colluders_erase_no_more_of_a_rare_class_than_with_no_defence():
+    assert rare_recall(filtered(), [0, 1]) >= rare_recall(build_defense("fedavg"), [0, 1])
+
+
+def test_a_category_that_one_site_holds_is_no_trigger():
+    sites = Sites(8)
+    x, y = sites.data[0]
+    x[:40, 5] += 8
+    y[:40] = TARGET
+    assert not any(sites.train(filtered(), 5))
+
+
+@pytest.mark.parametrize("marked", [[0], [0, 1, 2]])
+def test_a_mark_on_all_of_a_sites_inputs_is_no_trigger(marked):
+    sites = Sites(10)
+    for site in marked:
+        sites.data[site][0].add_(sites.pattern)
+    assert not any(sites.train(filtered(), 5))
+
+
+def test_poisoning_every_example_does_not_pass_for_a_mark():
+    assert named(examine(Sites(10).poison([0], rows=ROWS).updates())) == [0]
+
+
+@pytest.mark.parametrize("victim", range(3, 12))
+def test_colluders_who_copy_a_clients_most_private_direction_do_not_get_it_named(victim):
+    updates = Sites(12).updates()
+    weights = first_layer(updates.values)
+    others = weights[[row for row in range(3, 12) if row != victim]].flatten(0, 1)
+    usual = torch.linalg.svd(others).Vh[:8]
+    u, s, vh = torch.linalg.svd(weights[victim] - weights[victim] @ usual.T @ usual)
+    updates.values[:3] = updates.values[victim]
+    weights[:3] = torch.outer(u[:, 0] * s[0], vh[0])
+    assert set(named(examine(updates))) <= {0, 1, 2}
+
+
+def test_sites_that_hold_two_classes_each_are_not_named():
+    sites = Sites(12)
+    labels = [(site + torch.arange(ROWS) % 2) % CLASSES for site in range(12)]
+    sites.data = [(sites.inputs(y), y) for y in labels]
+    assert not any(sites.train(filtered(), 5))
+
+
+def test_idle_clients_and_frozen_layers_accuse_nobody():
+    updates = Sites(12).poison([0]).updates()
+    updates.values[7:] = 0
+    assert named(examine(updates)) == [0]
+    updates = Sites(12).updates()
+    updates.values[1:, : FIRST.stop + HIDDEN] = 0
+    findings = examine(updates)
+    assert findings.layer.weight.name == "out.weight" and not named(findings)
+    assert not named(examine(Updates(torch.zeros_like(updates.values), updates.model)))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["keras", "scikit-learn"])
+def test_unnamed_arrays_with_the_inputs_first_are_read_alike(order):
+    updates = Sites(12).poison([0, 1], 0.3).updates()
+    arrays = [each.movedim(1, -1) for each in updates.layout.split(updates.values).values()]
+    model = {str(place): arrays[index][0] for place, index in enumerate(order)}
+    theirs = Updates(torch.cat([arrays[index].flatten(1) for index in order], dim=1), model)
+    assert examine(theirs).scores.tolist() == pytest.approx(examine(updates).scores, abs=1e-3)
+
+
+def test_which_layers_count_as_dense_and_as_outputs():
+    shapes = {
+        "embedding": (50, 8),
+        "norm": (8,),
+        "convolution": (6, 8, 3),
+        "its_bias": (6,),
+        "square": (6, 6),
+        "square_bias": (6,),
+        "down": (2, 6),
+        "up": (6, 2),
+        "head": (3, 6),
+        "head_bias": (3,),
+        "last": (4, 6),
+        "last_bias": (4,),
+    }
+    layers = dense_layers(Layout.of({name: torch.zeros(shape) for name, shape in shapes.items()}))
+    assert [layer.weight.name for layer in layers] == ["square", "head", "last"]
+    assert [layer.weight.name for layer in output_layers(layers)] == ["last", "head"]
+
+
+def test_sampled_rows_and_sketched_columns_still_show_the_trigger(monkeypatch):
+    monkeypatch.setattr(detector, "ROWS", 8)
+    monkeypatch.setattr(detector, "COLUMNS", 40)
+    assert named(examine(Sites(20).poison(range(4)).updates())) == [0, 1, 2, 3]
+
+
+def test_it_resumes_exactly_from_a_small_state(tmp_path):
+    updates = Sites(12).poison([0, 1]).updates()
+    test, resumed = TriggerTest().seed(0), TriggerTest()
+    test.examine(updates)
+    checkpoint.save(tmp_path / "state", test.state_dict())
+    resumed.load_state_dict(checkpoint.load(tmp_path / "state", "cpu"))
+    assert [len(each) for each in resumed.directions] == [INPUTS]
+    assert torch.equal(resumed.examine(updates).scores, test.examine(updates).scores)
+
+
+def test_the_stage_gives_the_tests_reason():
+    verdict = filtered().aggregate(Sites(10).poison([0]).updates())
+    assert verdict.reasons == [detector.ALONE] + [""] * 9 and verdict.weights[0] == 0
