@@ -7,6 +7,7 @@ import torch
 from fedthorn.aggregation import Updates, build_defense
 from fedthorn.aggregation.trigger_test import TriggerTest, detector
 from fedthorn.aggregation.trigger_test.dense import dense_layers, output_layers
+from fedthorn.aggregation.trigger_test.stage import TriggerFilter
 from fedthorn.core.layout import Layout
 from fedthorn.runs import checkpoint
 from tests.aggregation.trigger_test.literal import Literal
@@ -189,5 +190,6 @@ def test_it_resumes_exactly_from_a_small_state(tmp_path):
 
 
 def test_the_stage_gives_the_tests_reason():
-    verdict = filtered().aggregate(Sites(10).poison([0]).updates())
-    assert verdict.reasons == [detector.ALONE] + [""] * 9 and verdict.weights[0] == 0
+    stage = TriggerFilter().seed(0)
+    assert stage.apply(Sites(10).poison([0]).updates()).clients == tuple(range(1, 10))
+    assert stage.removed == {0: detector.ALONE}
