@@ -167,4 +167,5 @@ def headline(summary: Row) -> str:
     rounded = "100%" if share == 1 else f"{min(share, 0.99):.0%}"
     read = f"{rounded} of the records" if summary["verdict"] == "exposed" else "part of this data"
     deeds = list(dict.fromkeys(QUESTIONS[name].deed.format(read) for name, _ in leaks))
-    return f"The server could {' and '.join(deeds[:2])}"
+    partly = summary["verdict"] != "exposed" and leaks[0][0] != "rows"
+    return f"The server could{', in part,' * partly} {' and '.join(deeds[:2])}"

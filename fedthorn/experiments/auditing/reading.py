@@ -7,15 +7,15 @@ from typing import Any
 
 from fedthorn.core.estimates import Estimate
 from fedthorn.experiments.auditing import verdict
-from fedthorn.experiments.auditing.scenario import Scenario
+from fedthorn.experiments.auditing.scenario import MOST_READ, Scenario
 from fedthorn.experiments.tabular import Trial
 from fedthorn.leakage.inference.rates import wilson
 
 USUAL_TRIALS, FEW_TRIALS = 5, 2
 QUICK_ROWS = 128
 """Up to this many rows, an update is quick to attack."""
-SHORT = 0.5
-"""The least effort at which matching keeps its strength."""
+SHORT, GLANCE = 0.5, 0.25
+"""The least effort at which matching keeps its strength, and that for a setting ruled out."""
 NO_GRIP = "With this model and effort, the attack cannot read even one unprotected record."
 
 
@@ -58,8 +58,10 @@ def read(scenario: Scenario, role: Role, other_verdict: str) -> list[Reading]:
     private = plan is not None and plan.epsilon <= verdict.LARGEST_EPSILON
     settled = not stated and (private or other_verdict in verdict.LEAKED)
     usual = USUAL_TRIALS if stated and scenario.update_rows <= QUICK_ROWS else FEW_TRIALS
-    trials = scenario.settings.trials or (1 if settled or role is Role.BESIDE else usual)
-    effort = scenario.settings.effort * (SHORT if settled else 1)
+    brief = settled or role is Role.BESIDE or scenario.update_rows > MOST_READ
+    trials = scenario.settings.trials or (1 if brief else usual)
+    ruled_out = settled and other_verdict in verdict.LEAKED
+    effort = scenario.settings.effort * (GLANCE if ruled_out else SHORT if brief else 1)
     readings = [Reading.of(*scenario.read_rows(trials, effort, late=False))]
     if private or settled:
         return readings

@@ -15,7 +15,7 @@ from fedthorn.leakage.inference.transcript import Transcript
 from fedthorn.leakage.problem import PROBE_ROWS
 from fedthorn.settings.audit import AuditSettings
 from fedthorn.tables import Table
-from fedthorn.training.functional.model import FunctionalModel, Weights
+from fedthorn.training.functional.model import FunctionalModel, Weights, flattened
 from fedthorn.training.privacy.dp_sgd import NoisePlan, check_model
 
 CHECKPOINTS = 5
@@ -48,19 +48,19 @@ class Simulated(Scenario):
         ]
         shares = [len(table) / sum(map(len, tables)) for table in tables]
         tested = {self.rounds - n * self.rounds // (10 * CHECKPOINTS) for n in range(CHECKPOINTS)}
-        weights = self._trainee.weights
-        with torch_seeded(derive(self.settings.seed, "dropout"), weights[0].device):
+        weights, layers = flattened(self._trainee.weights), self._trainee.layers
+        with torch_seeded(derive(self.settings.seed, "dropout"), weights.device):
             for round in range(self.rounds):
+                start, sent = weights, layers(weights)
                 if round == self.settings.trained_rounds:
-                    self._first = weights
-                sent = weights
+                    self._first = sent
                 for number, (site, share) in enumerate(zip(sites, shares, strict=True)):
-                    update = site.update(sent)
+                    update = site.update(start)
                     if number < MOST_WATCHED:
-                        self.transcripts[number].add(sent, update)
-                    weights = [w.add(u, alpha=share) for w, u in zip(weights, update, strict=True)]
+                        self.transcripts[number].add(sent, layers(update))
+                    weights = weights.add(update, alpha=share)
                 if round + 1 in tested:
-                    self.final.append(weights)
+                    self.final.append(layers(weights))
         self.update_norms = sites[0].norms if self.settings.rate else [0.0]
 
     def read_rows(self, trials: int, effort: float, late: bool) -> tuple[list[Trial], int]:

@@ -37,16 +37,16 @@ class Site:
         self.steps = training.steps(round_rows * training.clients)
         self.generator = torch.Generator().manual_seed(seed)
         self.norms: list[float] = []
-        self._sizes = [weight.numel() for weight in network.weights]
+        self._shares = torch.arange(len(rows.inputs)).tensor_split(training.clients)
         self._least_batch = 1 + any(isinstance(m, _BatchNorm) for m in network.model.modules())
 
-    def update(self, weights: Weights) -> Weights:
-        """What the server sees after a round that starts from `weights`."""
-        shares = torch.arange(len(self.rows.inputs)).tensor_split(self.training.clients)
-        clients = [self._steps(own) for own in shares]
-        # As one vector, the optimiser takes a few operations for each step and not for each layer.
-        (seen,) = observe([flattened(weights)], clients, self._gradient, self.training, self._send)
-        return self._layers(seen)
+    def update(self, weights: Tensor) -> Tensor:
+        """What the server sees after a round that starts from `weights`.
+
+        Both are one vector, which takes a few operations for each step and not for each layer.
+        """
+        clients = [self._steps(own) for own in self._shares]
+        return observe([weights], clients, self._gradient, self.training, self._send)[0]
 
     def _steps(self, own: Tensor) -> list[LocalStep]:
         training, drawn, steps = self.training, self._shuffled(own)[: self.round_rows], []
@@ -66,7 +66,7 @@ class Site:
             mean = torch.zeros_like(weights[0])
         else:
             mean = flattened(
-                self.differentiate(self._layers(weights[0]), *self.rows.take(step.rows))
+                self.differentiate(self.network.layers(weights[0]), *self.rows.take(step.rows))
             )
         if not (training.noise_multiplier and training.clip_norm):
             return [mean]
@@ -75,11 +75,9 @@ class Site:
 
     def _send(self, update: Weights) -> Weights:
         self.norms.append(float(update[0].norm()))
-        return [flattened(distort(self._layers(update[0]), self.training, self.generator))]
-
-    def _layers(self, vector: Tensor) -> Weights:
-        parts = zip(vector.split(self._sizes), self.network.weights, strict=True)
-        return [part.view(weight.shape) for part, weight in parts]
+        if not (self.training.noise or self.training.lossy):
+            return update
+        return [flattened(distort(self.network.layers(update[0]), self.training, self.generator))]
 
     def _shuffled(self, rows: Tensor) -> Tensor:
         return rows[torch.randperm(len(rows), generator=self.generator)]

@@ -19,6 +19,8 @@ from fedthorn.training.functional.model import FunctionalModel
 
 FIRST, SECOND = (0.08, 6), (0.02, 14)
 """Each fit's ridge, as a share of a row's ‖g‖² plus the median row's, and its iterations."""
+TOLERANCE = 1e-6
+"""A fit ends early once its residual has this share of the energy that it began with."""
 RESIDUAL_FLOOR = 0.1
 LEAST_SCALE = 1e-3
 KNEES = (0.1, 0.3, 1.0, 2.0, 3.0, 5.0, 10.0, 30.0)
@@ -49,10 +51,12 @@ def _fit(blocks: Sequence[Block], ridge: float, iterations: int) -> tuple[Tensor
     penalty = ridge * (squares + squares.median())
     residual = total([block.products(block.observed) for block in blocks])
     shares, direction, previous = torch.zeros_like(residual), torch.zeros_like(residual), 1.0
+    enough = 0.0
     for _ in range(iterations):
         descent = residual / (squares + penalty)
         energy = float(residual @ descent)
-        if energy <= TINY:
+        enough = enough or TOLERANCE * energy
+        if energy <= enough + TINY:
             break
         direction = descent + energy / previous * direction
         image = penalty * direction + total([b.products(b.combined(direction)) for b in blocks])

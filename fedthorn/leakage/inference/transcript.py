@@ -28,8 +28,9 @@ class Span:
     path: list[Weights] = field(default_factory=list)
 
     def add(self, update: Weights) -> None:
-        before = self.update or [torch.zeros_like(part) for part in update]
-        self.update = [total + part for total, part in zip(before, update, strict=True)]
+        self.update = self.update or [torch.zeros_like(part) for part in update]
+        for total, part in zip(self.update, update, strict=True):
+            total.add_(part)
 
 
 class Transcript:

@@ -52,6 +52,11 @@ class FunctionalModel:
             require(outputs.shape[1] == 1, "a numeric label needs a model with one output")
             self.targets = outputs.new_tensor(training.label_range)[:, None]
 
+    def layers(self, vector: Tensor) -> Weights:
+        """Return views of a flattened update or model, in the shapes of the weights."""
+        parts = vector.split_with_sizes([weight.numel() for weight in self.weights])
+        return [part.view_as(weight) for part, weight in zip(parts, self.weights, strict=True)]
+
     def outputs(self, weights: Weights, inputs: Tensor) -> Tensor:
         if weights is self.weights:
             return self.model(inputs).reshape(len(inputs), -1)

@@ -17,7 +17,7 @@ from fedthorn.training.functional.model import FunctionalModel, flattened
 def site_of(model, inputs, labels, training):
     network = FunctionalModel(model, training, inputs.shape[1])
     rows = Candidates(inputs, network.targets[labels])
-    return Site(network, None, rows, training, len(labels), seed=0), network.weights
+    return Site(network, None, rows, training, len(labels), seed=0), flattened(network.weights)
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
@@ -34,8 +34,8 @@ def test_a_site_trains_as_pytorch_does(optimizer):
         steps.zero_grad()
         nn.functional.cross_entropy(trained(inputs), labels).backward()
         steps.step()
-    expected = flattened(trained.parameters()).detach() - flattened(weights)
-    torch.testing.assert_close(flattened(site.update(weights)), expected, atol=1e-5, rtol=1e-3)
+    expected = flattened(trained.parameters()).detach() - weights
+    torch.testing.assert_close(site.update(weights), expected, atol=1e-5, rtol=1e-3)
 
 
 def test_under_dp_sgd_rows_are_sampled_one_by_one_and_noise_is_added():
@@ -43,12 +43,12 @@ def test_under_dp_sgd_rows_are_sampled_one_by_one_and_noise_is_added():
     model, inputs, labels = nn.Linear(400, 2), torch.eye(400)[:64] * 10, torch.zeros(64).long()
     site, weights = site_of(model, inputs, labels, Training(sends="weights", **private))
     # Eight draws at a rate of 1/8 miss a row with a chance of 0.34. An epoch would miss none.
-    missed = site.update(weights)[0][0, :64].abs() < 1e-6
+    missed = site.update(weights)[:64].abs() < 1e-6
     assert 0.15 < missed.float().mean() < 0.55
     noisy = Training(sends="weights", **private | {"noise_multiplier": 2})
     site, weights = site_of(model, inputs, labels, noisy)
     spread = 1e-3 * 2 * 0.5 / 8 * 8**0.5
-    assert site.update(weights)[0][:, 64:].std() == pytest.approx(spread, rel=0.1)
+    assert site.update(weights)[:800].view(2, 400)[:, 64:].std() == pytest.approx(spread, rel=0.1)
 
 
 def test_no_person_plays_two_parts():
