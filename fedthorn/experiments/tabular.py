@@ -54,7 +54,7 @@ class Trial:
         return {
             "rows": len(self.batch),
             **dict(zip(SCORES, figures, strict=True)),
-            "certified_rows": float(self.found.certified.mean()),
+            "certified_rows": int(self.found.certified.sum()) / len(self.batch),
             "method": self.found.method,
             "inconclusive": self.found.inconclusive,
         }
@@ -86,7 +86,7 @@ def table_network(
     back as `Embedded`, which takes the rows of `one_hot(encoder)`.
     """
     source = MODELS.load(Spec.parse(model).name) if isinstance(model, str) else model
-    if isinstance(source, nn.Module) or isinstance(model, nn.Module):
+    if isinstance(source, nn.Module):
         network = deepcopy(source).train()
     else:
         levels = level_counts(encoder)

@@ -18,7 +18,6 @@ from fedthorn.training.privacy.dp_sgd import Steps
 
 QUESTIONS = ("rows", "membership", "attribute", "rare")
 NO_UPDATE = "The model's update is zero or not a number, so there was nothing to attack."
-DIVERGED = "Training overflowed, so its later rounds could not be attacked."
 REFUTED = "Canaries show more leakage than the stated ε allows."
 ANSWER_FIGURES = {
     "membership_auc": ("membership", "auc"),
@@ -81,8 +80,8 @@ def examine(scenario: Scenario, columns: Sequence[str], role: Role) -> Finding:
     questions = {"rows": reading.answer(readings), **inferred}
     single = reading.worst([each for each in readings if not each.found["combined_rounds"]])
     budget, doubts = _budget(scenario), []
-    if not scenario.finite:
-        doubts.append(verdict.unanswered(DIVERGED))
+    if doubt := scenario.doubt(verdict.leaks(inferred["membership"])):
+        doubts.append(verdict.unanswered(doubt))
     if budget and budget["canary_lower_bound"] > budget["epsilon"]:
         doubts.append(verdict.unanswered(REFUTED))
     epsilon = None if doubts else budget.get("person_epsilon")

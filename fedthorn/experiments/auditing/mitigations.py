@@ -72,7 +72,10 @@ def mitigations(subject: Subject, base: Variant, played: Scenario, size: float) 
     )
     tried = [variant("noise", f"Added noise of {loud:g}", {"noise": loud})]
     if batch > now.batch_size:
-        tried.insert(0, variant("larger-batches", f"Batches of {batch}", {"batch-size": batch}))
+        # An epoch then has fewer steps, for which the default would add rounds.
+        same = {} if now.local_steps or now.rounds else {"rounds": played.rounds}
+        changes = {"batch-size": batch} | same
+        tried.insert(0, variant("larger-batches", f"Batches of {batch}", changes))
     once = {"local-epochs": 1} if now.local_steps and now.epochs > 1 else {}
     for number, epsilon in enumerate(_budgets(now.epsilon)):
         name = f"dp-sgd-{epsilon:g}" if number else "dp-sgd"

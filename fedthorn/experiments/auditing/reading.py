@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-from fedthorn.core.estimates import Estimate
 from fedthorn.experiments.auditing import verdict
 from fedthorn.experiments.auditing.scenario import MOST_READ, Scenario
 from fedthorn.experiments.tabular import Trial
@@ -41,9 +40,8 @@ class Reading:
         scores = [trial.score for trial in trials if trial.score]
         stage = {"trained_rounds": trained_rounds, "combined_rounds": combined_rounds}
         lines = [stage | trial.to_row() for trial in trials]
-        # With one attack, the interval comes from the spread between its rows.
-        rows = Estimate.of(scores[0].correct.mean(axis=1).tolist()) if len(scores) == 1 else None
-        found = verdict.judge_rows(lines, verdict.leaking_column(scores), rows and rows.interval)
+        column, scatter = verdict.leaking_column(scores), verdict.Scatter.of(scores)
+        found = verdict.judge_rows(lines, column, scatter)
         return cls(trials, found | stage | {"read_rows": len(trials[0].batch)}, lines)
 
 

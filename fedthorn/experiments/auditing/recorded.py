@@ -48,6 +48,10 @@ SHARED = (
     "device",
 )
 """The settings that the attack on a recording has under the same names."""
+NO_TRACE = (
+    "These updates show no trace of this table, though no protection was stated. Check the table, "
+    "the schema, --client and --label-order."
+)
 TOO_LARGE = f"Rows are read only from updates of at most {MOST_READ:,}."
 
 
@@ -107,6 +111,11 @@ class Recorded(Scenario):
             return [], 0
         return [self._read(capture, members) for capture in chosen], chosen[0].round - 1
 
+    def doubt(self, members_found: bool) -> str | None:
+        """Unprotected updates show their members, unless the table or its labels are not theirs."""
+        expected = members_found or self.training.distorted
+        return super().doubt(members_found) if expected else NO_TRACE
+
     def stated(self) -> dict[str, Any]:
         resolved = {"learning-rate": self.settings.rate, "rounds": self.rounds, "sites": None}
         resolved |= {"site-rows": len(self.table), "client": self.client}
@@ -126,7 +135,7 @@ class Recorded(Scenario):
     def _read(self, capture: Capture, members: Table) -> Trial:
         if self.update_rows > MOST_READ:
             empty = members.features[:0]
-            found = Reconstruction(empty, np.zeros(1, bool), members.labels[:0], empty, "", np.nan)
+            found = Reconstruction(empty, np.zeros(0, bool), members.labels[:0], empty, "", np.nan)
             return Trial(members, replace(found, inconclusive=TOO_LARGE), None)
         found = self.attacker.attack(capture)
         seed = derive(self.settings.seed, "trial", capture.round)

@@ -11,6 +11,7 @@ import pandas as pd
 from torch import nn
 
 from fedthorn.core.seeds import derive, stream
+from fedthorn.errors import require
 from fedthorn.experiments import tabular
 from fedthorn.experiments.auditing.cohorts import Cohorts
 from fedthorn.experiments.tabular import Trial, labels_of
@@ -29,6 +30,7 @@ MOST_READ = 2048
 MOST_COMBINED, FEWEST_COMBINED_ROUNDS = 1024, 4
 EASY_ROWS = (4, 1)
 """A linear model's gradient has room for one row only."""
+DIVERGED = "Training overflowed, so its later rounds could not be attacked."
 
 
 class Scenario(ABC):
@@ -56,6 +58,13 @@ class Scenario(ABC):
         self.update_rows = settings.round_rows(self.site_rows) * training.clients
         #: The attacker's copy of the model, with dropout at its mean.
         self.network = FunctionalModel(with_unknown_dropout(model), training, self.encoder.width)
+        require(
+            not 0
+            < self.update_rows // training.clients % training.batch_size
+            < self.network.least_batch,
+            "the site's last batch has one row, which BatchNorm cannot train on: change "
+            "--batch-size or --site-rows",
+        )
         self.transcripts: list[Transcript] = []
         self.final: list[Weights] = []
         self.update_norms: list[float] = []
@@ -67,6 +76,10 @@ class Scenario(ABC):
     @abstractmethod
     def read_rows(self, trials: int, effort: float, late: bool) -> tuple[list[Trial], int]:
         """Attacks on single updates, early or late, and the rounds of training before them."""
+
+    def doubt(self, members_found: bool) -> str | None:
+        """Why finding no leak would say nothing, if that is so."""
+        return None if self.finite else DIVERGED
 
     @property
     def encoder(self) -> TableEncoder:
@@ -139,7 +152,7 @@ class Scenario(ABC):
         plain = Training(
             loss=training.loss, classes=training.classes, label_range=training.label_range
         )
-        for rows in EASY_ROWS:
+        for rows in (count for count in EASY_ROWS if count >= self.network.least_batch):
             batch, _ = self.cohorts.members.draw(rows, 0, stream(settings.seed, "easy"))
             marks = tabular.attack(
                 model, batch, self.strangers, plain, settings.seed, effort=settings.effort

@@ -68,6 +68,8 @@ class Simulated(Scenario):
         settings, training = self.settings, self.training
         batches = MOST_READ_STEPS // training.epochs
         rows = min(self.update_rows, MOST_READ, len(self.strangers), batches * training.batch_size)
+        if training.batch_size < rows < self.update_rows:
+            rows -= rows % training.batch_size
         model, found = self.model_at(self.final[-1] if late else self._first), []
         for number in range(late * trials, (late + 1) * trials):
             batch, _ = self.cohorts.members.draw(rows, 0, stream(settings.seed, "batch", number))

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedthorn.leakage.dense import DenseStack
 from fedthorn.leakage.inference.gradients import Candidates
@@ -38,7 +37,7 @@ class Site:
         self.generator = torch.Generator().manual_seed(seed)
         self.norms: list[float] = []
         self._shares = torch.arange(len(rows.inputs)).tensor_split(training.clients)
-        self._least_batch = 1 + any(isinstance(m, _BatchNorm) for m in network.model.modules())
+        self._least_batch = network.least_batch
 
     def update(self, weights: Tensor) -> Tensor:
         """What the server sees after a round that starts from `weights`.

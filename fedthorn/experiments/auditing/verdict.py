@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-from scipy.stats import binom
+import numpy as np
+from scipy.stats import binom, norm
 
 from fedthorn.core.estimates import Estimate
 from fedthorn.experiments.tabular import SCORES
@@ -25,7 +26,7 @@ MANY = 0.1
 NOTICEABLE = 0.01
 """An excess counts as a leak above this, if luck cannot explain it."""
 PLAIN = 0.03
-"""Above this, rows read count whatever the interval, so that few trials never pass a leak."""
+"""Above this, rows read count however few and uneven the trials, if the rows are enough."""
 NOTICEABLE_AUC = 0.55
 FALSE_ALARMS = 0.01
 """For each question, the chance that a site which leaks nothing is said to."""
@@ -40,6 +41,21 @@ WORTH_A_GUARANTEE = 0.5
 class ColumnLeak(NamedTuple):
     name: str
     excess: float
+
+
+class Scatter(NamedTuple):
+    """The standard errors that the attacked rows alone give the shares of cells and of records."""
+
+    cells: float
+    records: float
+
+    @classmethod
+    def of(cls, scores: Sequence[Score]) -> Self | None:
+        if not scores:
+            return None
+        right = np.concatenate([score.correct.mean(axis=1) for score in scores])
+        chance = fmean(score.control.rows for score in scores)
+        return cls(*(float(v / len(right)) ** 0.5 for v in (right.var(), chance * (1 - chance))))
 
 
 def rank(answer: Row) -> int:
@@ -79,11 +95,11 @@ def judge_membership(rate: Rate, auc: float, auc_luck: float) -> dict[str, Any]:
 
 
 def judge_rows(
-    trials: Sequence[Row], column: ColumnLeak | None = None, margin: float | None = None
+    trials: Sequence[Row], column: ColumnLeak | None = None, scatter: Scatter | None = None
 ) -> dict[str, Any]:
     """Can rows be read? Each figure's mean and 95% interval, over the trials that had a result.
 
-    `column` leaks most. `margin` is the interval of the cells' excess if there is one trial.
+    `column` leaks most. With one trial, the cells' interval comes from the rows' `scatter`.
     """
     reasons = [trial["inconclusive"] for trial in trials if trial["inconclusive"]]
     counts = {"trials": len(trials), "inconclusive_trials": len(reasons)}
@@ -93,18 +109,17 @@ def judge_rows(
     for name in ROW_FIGURES:
         estimate = _estimate(trial[name] for trial in trials)
         figures |= {name: estimate.mean, f"{name}_interval": estimate.interval}
-    figures["excess_interval"] = margin or figures["excess_interval"]
+    if scatter and len(trials) == 1:
+        figures["excess_interval"] = float(norm.isf(0.025)) * scatter.cells
+    scatter = scatter or Scatter(0.0, 0.0)
     figures["leaking_column"], figures["column_excess"] = column or (None, None)
     records = _estimate(trial["exact_rows"] - trial["control_rows"] for trial in trials)
     verdict, reason = ATTACK_FAILED, None
-    if records.mean >= MANY:
+    whole = _beyond(records, scatter.records)
+    cells = _beyond(_estimate(trial["excess"] for trial in trials), scatter.cells)
+    if whole and records.mean >= MANY:
         verdict = EXPOSED
-    elif (
-        _beyond(records.mean, records.interval)
-        or _beyond(figures["excess"], figures["excess_interval"])
-        or figures["certified_rows"] > 0
-        or column
-    ):
+    elif whole or cells or figures["certified_rows"] > 0 or column:
         verdict = PARTLY_EXPOSED
     elif reasons:
         verdict, reason = INCONCLUSIVE, reasons[0]
@@ -216,8 +231,9 @@ def _watched_rows(rows: Row) -> dict[str, float]:
     return shares
 
 
-def _beyond(excess: float, interval: float | None) -> bool:
-    return excess > min(PLAIN, max(NOTICEABLE, PLAIN if interval is None else interval))
+def _beyond(excess: Estimate, error: float) -> bool:
+    between_trials = min(PLAIN, max(NOTICEABLE, excess.interval or 0.0))
+    return excess.mean > max(between_trials, float(norm.isf(FALSE_ALARMS / 2)) * error)
 
 
 def _estimate(values: Iterable[float]) -> Estimate:

@@ -82,7 +82,7 @@ class CaptureAttacker:
             require(not 2 * moved < size, "it holds weights, not a gradient: set --sends weights")
             return dict(returned)
         require(
-            not moved > size,
+            self.settings.noise or not moved > size,
             "it is far from the weights sent out: if clients send gradients, set --sends gradient",
         )
         return change

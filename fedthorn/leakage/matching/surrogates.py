@@ -19,8 +19,8 @@ from fedthorn.leakage.matching.dropout import dropouts, masked
 from fedthorn.leakage.matching.paths import FrozenPath
 from fedthorn.leakage.problem import Problem
 from fedthorn.training.functional.model import Weights, flattened
-from fedthorn.training.functional.simulation import ADAM_BETAS
 from fedthorn.training.privacy.distortions import quantization_step
+from fedthorn.training.recipe import ADAM_BETAS
 
 #: A sign is rounded off over this share of the entry's typical size.
 SIGN_EDGE = 0.3

@@ -9,6 +9,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.func import functional_call, grad, replace_all_batch_norm_modules_, vmap
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedthorn.errors import FedthornError, require
 from fedthorn.training.functional.losses import LOSSES
@@ -51,6 +52,11 @@ class FunctionalModel:
         if self.regression:
             require(outputs.shape[1] == 1, "a numeric label needs a model with one output")
             self.targets = outputs.new_tensor(training.label_range)[:, None]
+
+    @property
+    def least_batch(self) -> int:
+        """Batch normalisation cannot train on one row."""
+        return 1 + any(isinstance(module, _BatchNorm) for module in self.model.modules())
 
     def layers(self, vector: Tensor) -> Weights:
         """Return views of a flattened update or model, in the shapes of the weights."""

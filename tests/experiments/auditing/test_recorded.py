@@ -79,6 +79,8 @@ def test_rows_that_the_site_never_had_are_not_found(tmp_path):
     given |= {"recording": record(tmp_path / "alone", clients=[21]), "local_steps": 1}
     summary = audit(TABLE[128:176], "ill", **given, **QUICK).summary
     assert summary["findings"][0]["questions"]["membership"]["verdict"] == "attack-failed"
+    assert summary["verdict"] == "inconclusive"
+    assert "no trace of this table" in summary["reason"]
 
 
 def test_a_table_that_fits_several_clients_needs_one_named(captures, tmp_path):

@@ -6,6 +6,7 @@ import pytest
 
 from fedthorn.experiments.auditing.verdict import (
     ColumnLeak,
+    Scatter,
     gate,
     judge_membership,
     judge_rate,
@@ -81,6 +82,14 @@ def test_one_leaking_column_is_not_averaged_away(leaks):
     found = judge_rows(trials([each.excess for each in scores]), column=column)
     assert found["verdict"] == ("partly-exposed" if leaks else "attack-failed")
     assert bool(gate(finding(found), 0.02)) == leaks
+
+
+@pytest.mark.parametrize(("error", "verdict"), [(0.01, "partly-exposed"), (0.03, "attack-failed")])
+def test_an_excess_within_the_luck_of_a_few_rows_is_no_leak_but_is_gated(error, verdict):
+    found = judge_rows(trials([0.06]), scatter=Scatter(error, 0.0))
+    assert found["verdict"] == verdict
+    assert found["excess_interval"] == pytest.approx(1.96 * error, rel=1e-3)
+    assert gate(finding(found), 0.05)
 
 
 def test_the_interval_is_students():
