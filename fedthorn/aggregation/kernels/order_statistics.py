@@ -13,6 +13,7 @@ from fedthorn.aggregation.updates import Updates
 
 FEW_ROWS = 32  # up to here a sorting network is quicker than a sort
 SORT_BLOCK = 2**17  # values; a block and its transpose fit in one core's cache
+SORTS_PER_FETCH = 16
 
 
 def trimmed_mean(updates: Updates, trim: int, rows: Sequence[int] | None = None) -> Tensor:
@@ -59,11 +60,13 @@ def weigh_by_rank(
     )
 
     def weigh(span: slice) -> None:
-        block = updates.numpy_columns(span)[chosen]
-        ordered = sorter.sort(block).T if sorter else _sorted_columns(block)
-        if edit:
-            edit(ordered)
-        np.matmul(ordered, weight_array, out=result_array[span])
+        # Streamed updates cost a call per client to fetch, so more is fetched than is sorted.
+        block, out = updates.numpy_columns(span)[chosen], result_array[span]
+        for part in linear.spans(0, len(out), len(out) if sorter else SORT_BLOCK // n):
+            ordered = sorter.sort(block).T if sorter else _sorted_columns(block[:, part])
+            if edit:
+                edit(ordered)
+            np.matmul(ordered, weight_array, out=out[part])
 
     if sorter:
         # Its steps are too short for threads, which would queue for the interpreter.
@@ -71,7 +74,9 @@ def weigh_by_rank(
             for span in linear.spans(0, len(result), sorting_network.WIDTH):
                 weigh(span)
     else:
-        linear.in_threads(weigh, linear.spans(0, len(result), SORT_BLOCK // n), n)
+        linear.in_threads(
+            weigh, linear.spans(0, len(result), SORTS_PER_FETCH * (SORT_BLOCK // n)), n
+        )
     return result
 
 
