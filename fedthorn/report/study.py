@@ -28,10 +28,13 @@ def page(folder: OutputFolder) -> str:
             for part in ("models", "distances", "distributions")
         )
         panels = [lines for _, lines in grouped(points, "setting")]
+        charts = [chart for each in panels for chart in _charts(each, summary["x_label"])]
+        if members := [row for row in found.get("membership", []) if row["dataset"] == name]:
+            charts.append(_membership(members, summary["x_label"]))
         sections.append(
             {
                 "name": name,
-                "charts": [chart for each in panels for chart in _charts(each, summary["x_label"])],
+                "charts": charts,
                 "points": [
                     {p["attacker"]: p for p in at} for _, at in grouped(points, "setting", "x")
                 ],
@@ -76,6 +79,18 @@ def _charts(points: Sequence[Row], x_label: str) -> list[Markup]:
         line_chart(f"Cells recovered: {setting}", cells, **axes),
         line_chart(f"Whole rows recovered: {setting}", measured("exact_rows"), **axes),
     ]
+
+
+def _membership(points: Sequence[Row], x_label: str) -> Markup:
+    figures = ("x", "membership_tpr", "membership_tpr_interval")
+    lines = [
+        Series(key["setting"], *([point[name] for point in own] for name in figures))
+        for key, own in grouped(points, "setting")
+    ]
+    note = "With 1% of non-members wrongly named, so guessing finds 1%."
+    return line_chart(
+        "Members found", lines, x_label=x_label, log_x=True, y_range=(0, 1), note=note
+    )
 
 
 def _control(points: Sequence[Row]) -> float | None:
