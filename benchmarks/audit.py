@@ -59,7 +59,7 @@ def noise(data_dir: Path | None, seeds: list[int]) -> None:
     table, verdicts = frame("adult", data_dir), Counter[str]()
     for seed in seeds:
         with tempfile.TemporaryDirectory() as out:
-            quick = {"mitigate": False, "trials": 2, "effort": 0.5, "seed": seed, "out": out}
+            quick = {"mitigate": False, "trials": 2, "effort": 0.1, "seed": seed, "out": out}
             summary = audit(table, "label", **NOISE_ONLY, **quick).summary
         verdicts[summary["verdict"]] += 1
         answers = summary["findings"][0]["questions"]
