@@ -128,7 +128,7 @@ def against_flower(clock: Clock) -> None:
                 continue
             first = best_time(clock, mine, 1)
             peer = best_time(clock, theirs, 1 if makers[0] is ours.Bulyan else 2)
-            cells.append(f"{peer / first:.1f}× ({1000 * first:.0f} ms)")
+            cells.append(f"{peer / first:.1f}×")
         print(f"| {n} × {round.size // (4 * n):,} | {' | '.join(cells)} |", flush=True)
 
 

@@ -3,6 +3,7 @@
     python -m benchmarks.training [NETWORK ...] [--cpu-time]
 
 The two take turns, a round each, on the same clients. Inputs are random, so nothing is downloaded.
+The targets are 3x on `mlp`, 1x from `dnn` on, and 2x on the rest.
 `--cpu-time` counts processor seconds in place of the clock's, for one thread on a busy machine.
 """
 
@@ -25,23 +26,12 @@ CLASSES = 10
 GREY, COLOUR, TABLE = (1, 28, 28), (3, 32, 32), (100,)
 SGD = Recipe(learning_rate=0.01, lr_decay=1)
 ADAM = Recipe(learning_rate=0.001, lr_decay=1, local_optimizer="adam")
-COLUMNS = (
-    "Network",
-    "Optimiser",
-    "Clients × rows",
-    "pfl",
-    "fedthorn",
-    "Ratio",
-    "Target",
-    "Round 1",
-)
 OWN = "benchmarks._networks:"
 
 
 class Case(NamedTuple):
     model: str
     shape: tuple[int, ...]
-    target: int
     recipe: Recipe = SGD
     clients: int = 32
     rows: int = 470
@@ -51,27 +41,27 @@ class Case(NamedTuple):
 
 
 CASES = {
-    "mlp": Case("mlp", GREY, 3),
-    "mlp-adam": Case("mlp", GREY, 3, ADAM),
-    "layer-norm-mlp": Case(OWN + "layer_norm_mlp", GREY, 2),
-    "layer-norm-table": Case(OWN + "layer_norm_mlp", TABLE, 2, ADAM),
-    "batch-norm-mlp": Case(OWN + "batch_norm_mlp", TABLE, 2, ADAM),
-    "lora": Case(OWN + "lora", TABLE, 2, ADAM),
-    "cnn": Case("cnn", GREY, 2, rows=300),
-    "cnn-batch-norm": Case("cnn(batch_norm=true)", GREY, 2, rows=300),
-    "cnn-colour": Case("cnn", COLOUR, 2, rows=300),
-    "pooled-cnn": Case(OWN + "pooled_cnn", GREY, 2, ADAM, clients=16, rows=200),
-    "quickstart": Case(OWN + "Quickstart", COLOUR, 2, clients=16, rows=300),
-    "dnn": Case("dnn", (900,), 1, clients=8, rows=200),
-    "alexnet": Case("alexnet", GREY, 1, clients=8, rows=64, rounds=1),
-    "vgg11": Case("vgg11", COLOUR, 1, clients=4, rows=40, rounds=1),
-    "resnet18": Case("resnet18", COLOUR, 1, clients=4, rows=24, rounds=1),
+    "mlp": Case("mlp", GREY),
+    "mlp-adam": Case("mlp", GREY, ADAM),
+    "layer-norm-mlp": Case(OWN + "layer_norm_mlp", GREY),
+    "layer-norm-table-adam": Case(OWN + "layer_norm_mlp", TABLE, ADAM),
+    "batch-norm-mlp-adam": Case(OWN + "batch_norm_mlp", TABLE, ADAM),
+    "lora-adam": Case(OWN + "lora", TABLE, ADAM),
+    "cnn": Case("cnn", GREY, rows=300),
+    "cnn-batch-norm": Case("cnn(batch_norm=true)", GREY, rows=300),
+    "cnn-colour": Case("cnn", COLOUR, rows=300),
+    "pooled-cnn-adam": Case(OWN + "pooled_cnn", GREY, ADAM, clients=16, rows=200),
+    "quickstart": Case(OWN + "Quickstart", COLOUR, clients=16, rows=300),
+    "dnn": Case("dnn", (900,), clients=8, rows=200),
+    "alexnet": Case("alexnet", GREY, clients=8, rows=64, rounds=1),
+    "vgg11": Case("vgg11", COLOUR, clients=4, rows=40, rounds=1),
+    "resnet18": Case("resnet18", COLOUR, clients=4, rows=24, rounds=1),
 }
 
 
 @lru_cache(1)
 def random_task(case: str) -> Task:
-    _, shape, _, recipe, clients, rows, _ = CASES[case]
+    _, shape, recipe, clients, rows, _ = CASES[case]
     generator = torch.Generator().manual_seed(0)
     train, test = (
         Examples(
@@ -118,14 +108,12 @@ def race(name: str, clock: Callable[[], float]) -> tuple[list[float], list[float
 def main(arguments: Sequence[str] = ()) -> None:
     clock = time.process_time if "--cpu-time" in arguments else time.perf_counter
     print(f"{torch.get_num_threads()} CPU threads\n")
-    print(f"| {' | '.join(COLUMNS)} |")
-    print("|---" * len(COLUMNS) + "|")
+    print("| Network | pfl | fedthorn | Ratio | First round |\n|---|---|---|---|---|")
     for name in [name for name in arguments if name != "--cpu-time"] or CASES:
-        case, (theirs, ours) = CASES[name], race(name, clock)
+        theirs, ours = race(name, clock)
         peer, mine = (statistics.median(rounds[1:]) for rounds in (theirs, ours))
-        work = f"`{name}` | {case.recipe.local_optimizer} | {case.clients} × {case.rows}"
-        ratio = f"{peer / mine:.1f}× | {case.target}×"
-        print(f"| {work} | {peer:.2f} s | {mine:.2f} s | {ratio} | {ours[0]:.2f} s |", flush=True)
+        cells = f"{peer:.2f} s | {mine:.2f} s | {peer / mine:.1f}× | {ours[0]:.2f} s"
+        print(f"| `{name}` | {cells} |", flush=True)
 
 
 if __name__ == "__main__":

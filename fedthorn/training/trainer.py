@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedthorn.core.layout import Model
 from fedthorn.errors import require
-from fedthorn.training.batched.cpu import CpuTrainer, for_dense
+from fedthorn.training.batched.cpu import for_cpu
 from fedthorn.training.batched.cuda_graph import CudaGraphTrainer
 from fedthorn.training.batched.dense import forward, stackable
 from fedthorn.training.batched.graphs import CaptureError
@@ -45,7 +45,7 @@ class Trainer:
         """The way to train many clients at once, if there is one. A GPU's first jobs settle it."""
         self._settled = device.type != "cuda"
         if device.type == "cpu":
-            self.fast = for_dense(self.layout, device) if self._stacks else CpuTrainer(self._plain)
+            self.fast = for_cpu(self._plain, self._stacks)
 
     def train(self, model: Model, jobs: Sequence[Job]) -> Trained:
         """Run each job from the global `model`."""

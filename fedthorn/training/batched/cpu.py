@@ -9,9 +9,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 
-import torch
-
-from fedthorn.core.layout import Layout, Model
+from fedthorn.core.layout import Model
 from fedthorn.training.batched.replica import Replica
 from fedthorn.training.batched.stacked import StackedTrainer, stack_size
 from fedthorn.training.batched.threads import BatchTrainer, ThreadedTrainer
@@ -27,13 +25,19 @@ FEWEST_STACKED, MOST_STACKED = 3, 32
 KEPT_TRAINERS = 4
 COPIES = 3
 """A trained weight, its gradient and its moment."""
+MOST_COPIED_WEIGHTS = 2**25
+"""Copies of a larger network would cost much memory and save little time."""
 MOST_THIN_WEIGHTS = 2**18
 """Channels last is faster for a few thin convolutions, and slower for wide ones."""
 
 
-def for_dense(layout: Layout, device: torch.device) -> BatchTrainer:
-    """Whole stacks go to threads, unless the layers are wide enough to share out by themselves."""
+def for_cpu(plain: PlainTrainer, dense: bool) -> BatchTrainer | None:
+    """How to train this network's clients, or None if always one at a time."""
+    layout, device = plain.layout, plain.device
+    if not dense:
+        return CpuTrainer(plain) if layout.size <= MOST_COPIED_WEIGHTS else None
     make, size = partial(StackedTrainer, layout, device), stack_size(layout, device)
+    # Layers too wide for a stack keep the cores busy by themselves.
     return ThreadedTrainer(make, size, splits_kernels=False) if size >= FEWEST_STACKED else make()
 
 

@@ -103,5 +103,5 @@ def train_apart(
 
 
 def _close(found: Tensor, expected: Tensor) -> bool:
-    found, expected = found.double(), expected.double()
+    found, expected = found.float(), expected.float()
     return bool((found - expected).norm() <= TOLERANCE * expected.norm())
