@@ -69,7 +69,7 @@ def _rows(answer: Row) -> str:
     text = (
         f"From {source}: {percent(answer['share'])}{_interval(answer)} of whole records, where "
         f"guessing gets {percent(answer['control'])}; and {percent(answer['cell_accuracy'])}"
-        f"{'' if margin is None else f' (± {100 * margin:.0f})'} of single values, against "
+        f"{'' if margin is None else f' (± {100 * margin:.1f})'} of single values, against "
         f"{percent(answer['control_accuracy'])}."
     )
     if answer["verdict"] == "partly-exposed" and answer.get("leaking_column"):
