@@ -1,9 +1,10 @@
 """What a defence is: a map from one round's updates to a verdict."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral
+from types import MappingProxyType
 from typing import ClassVar, Self
 
 import torch
@@ -25,6 +26,8 @@ class Verdict:
     """Why each client was flagged, or "" if it was not. None for a rule that flags no one."""
     scores: Tensor | None = None
     """How suspect each client is, for a rule that measures it. Thorn flags from 1."""
+    flags: Sequence[bool] | None = None
+    """Who was flagged, if not all who have a reason: the others' says why they were limited."""
 
     @classmethod
     def weighted(
@@ -41,7 +44,8 @@ class Verdict:
 
     @property
     def flagged(self) -> list[bool] | None:
-        return None if self.reasons is None else [bool(reason) for reason in self.reasons]
+        flags = self.reasons if self.flags is None else self.flags
+        return None if flags is None else [bool(flag) for flag in flags]
 
 
 def lowest(scores: Tensor, count: int) -> Tensor:
@@ -130,6 +134,8 @@ class Stage(Step, ABC):
 
     merges_clients: ClassVar[bool] = False
     """Whether its output's rows no longer stand for single clients."""
+    removed: Mapping[int, str] = MappingProxyType({})
+    """Why the last `apply` left out each client that it did."""
 
     @abstractmethod
     def apply(self, updates: Updates) -> Updates: ...

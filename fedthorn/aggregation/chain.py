@@ -1,7 +1,7 @@
 """Stages composed with a rule, and how a defence is built from its name."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -50,7 +50,8 @@ class Chain(Defense):
         verdict = self.rule.judge(updates)
         if updates.makeup is not None:
             verdict = _unmixed(verdict, updates.makeup)
-        return _reordered(verdict, updates.senders, clients)
+        removed = {client: why for stage in self.stages for client, why in stage.removed.items()}
+        return _reordered(verdict, updates.senders, clients, removed)
 
     def merge_statistic(self, sent: Tensor, verdict: Verdict) -> Tensor:
         # Stages do not reach buffers, so FedAvg's mean of them would be the one undefended part.
@@ -64,28 +65,36 @@ def _unmixed(verdict: Verdict, makeup: Tensor) -> Verdict:
     weights = None if verdict.weights is None else verdict.weights.to(makeup) @ makeup
     if verdict.reasons is None:
         return Verdict(verdict.aggregate, weights)
-    reasons = []
+    flagged = zip(verdict.reasons, verdict.flagged or (), strict=True)
+    charges, reasons = [reason * flag for reason, flag in flagged], []
     for shares in makeup.T.tolist():
-        found = [reason for reason, share in zip(verdict.reasons, shares, strict=True) if share]
+        found = [charge for charge, share in zip(charges, shares, strict=True) if share]
         reasons.append(f"mixed with others, {found[0]}" if found and all(found) else "")
     return Verdict(verdict.aggregate, weights, reasons)
 
 
-def _reordered(verdict: Verdict, judged: Sequence[int], clients: Sequence[int]) -> Verdict:
+def _reordered(
+    verdict: Verdict, judged: Sequence[int], clients: Sequence[int], removed: Mapping[int, str]
+) -> Verdict:
     """The verdict for all `clients`, of whom a stage may have passed on only the `judged`."""
     if judged == clients:
         return verdict
-    reasons = dict(zip(judged, verdict.reasons or [""] * len(judged), strict=True))
-    weights = None
-    if verdict.weights is not None:
-        shares = dict(zip(judged, verdict.weights.tolist(), strict=True))
-        weights = verdict.weights.new_tensor([shares.get(client, 0.0) for client in clients])
-    removed = "removed before the rule"
-    scores = None
-    if verdict.scores is not None:
-        found = dict(zip(judged, verdict.scores.tolist(), strict=True))
-        scores = verdict.scores.new_tensor([found.get(client, math.nan) for client in clients])
-    return Verdict(verdict.aggregate, weights, [reasons.get(c, removed) for c in clients], scores)
+
+    def spread(values: Sequence[Any], otherwise: Any) -> list[Any]:
+        found = dict(zip(judged, values, strict=True))
+        return [found.get(client, otherwise) for client in clients]
+
+    def spread_tensor(values: Tensor | None, otherwise: float) -> Tensor | None:
+        return None if values is None else values.new_tensor(spread(values.tolist(), otherwise))
+
+    reasons = spread(verdict.reasons or [""] * len(judged), "removed before the rule")
+    return Verdict(
+        verdict.aggregate,
+        spread_tensor(verdict.weights, 0.0),
+        [removed.get(client, reason) for client, reason in zip(clients, reasons, strict=True)],
+        spread_tensor(verdict.scores, math.nan),
+        spread(verdict.flagged or [False] * len(judged), True),
+    )
 
 
 def chained(rule: Defense, stages: Sequence[Stage] = (), *, published: bool = False) -> Defense:

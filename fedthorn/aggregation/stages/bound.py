@@ -1,7 +1,9 @@
 """The limit on what one client can do, put before every rule that lacks one."""
 
+import torch
 from torch import Tensor
 
+from fedthorn.aggregation import sizes
 from fedthorn.aggregation.base import Stage
 from fedthorn.aggregation.updates import Updates
 from fedthorn.errors import require
@@ -14,6 +16,10 @@ class Bound(Stage):
     """Clip norms at `norm` times the round's median, and counts at `count` times theirs.
 
     Of two middle values the lower is taken, so that half of a round cannot raise a limit.
+
+    That would cut a large site twice where sites are few and unequal. So under 16 clients, counts
+    may reach as far above the median as they do below it, and a norm is compared with the usual
+    one for its count. A count that the operator vouches for is never cut.
     """
 
     def __init__(self, norm: float = NORM_LIMIT, count: float = COUNT_LIMIT) -> None:
@@ -22,8 +28,17 @@ class Bound(Stage):
         self.count = count
 
     def apply(self, updates: Updates) -> Updates:
-        clipped = updates.clipped(self.norm * updates.norms().median())
-        clipped.counts = cap_counts(updates.counts, self.count)
+        norms, claims = updates.norms(), updates.counts
+        usual, counts = norms.median(), cap_counts(claims, self.count)
+        few = 2 < len(updates) < sizes.MANY
+        if few:
+            counts = counts.maximum(claims.minimum(sizes.ceiling(claims.log(), 1).exp()))
+        counts = claims.where(updates.vouched, counts)
+        if (few or updates.vouched.any()) and norms.all():
+            fitted = norms / sizes.excess_length(counts.log(), norms.log()).exp()
+            usual = torch.maximum(usual, fitted)
+        clipped = updates.clipped(self.norm * usual)
+        clipped.counts = counts
         return clipped
 
 

@@ -1,255 +1,112 @@
-"""What Thorn measures about each client, layer by layer, to set beside the other clients.
+"""The charges for which Thorn leaves a client out. Each is scaled so that 1 is its threshold."""
 
-Honest updates differ far more than a careful attacker needs to, so distances show little. These
-measures ask instead how a client relates to its peers and to the model. None depends on an
-update's length, and on each a high value is the suspicious one.
-"""
+import math
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cached_property
-
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
-from fedthorn.aggregation.updates import Updates, cosine
-
-SAMPLE = 2048
-"""Coordinates per layer on which signs are compared, drawn afresh and in secret each round."""
-WHOLE_SAMPLE = 16 * SAMPLE
-"""A model of many layers shares this many out among them, down to `FULL_VOICE` each."""
-FULL_VOICE = 256
-"""A layer with fewer values than this is a noisier witness, and counts for less."""
-MANY = 16
-"""Fewer clients often fall into two camps, or stand out in one layer, by chance alone."""
-LONE_LAYER = 1.0
-"""Deviations taken off a client's worst layer, since some layer is always the worst."""
-TELLING = 2.0
-"""The onset of a measure on which an attack shows far out, perhaps in one layer alone."""
-RIDGE = 0.02  # per client: above their own noise, below the directions that they share
-OPPOSED = 0.25  # of the usual agreement of signs, reversed
-HEFT_LIMIT = 2.0  # in median counts and norms
-HEFT_POWER = 3
-LEAST_SPREAD = 1e-3  # of one round's measures
-LEAST_RECORD_SPREAD = 0.05
-SAMENESS = 2.5  # added to that for updates that all lie on one line
-TINY = 1e-30
-
-
-class Evidence:
-    """One round's measures of the given rows, each as a `(layers, rows)` tensor.
-
-    `say` is how much each row counts in what is taken to be usual, by its earlier rounds. So a
-    coalition that has begun to look suspect can no longer vouch for its members.
-    """
-
-    def __init__(
-        self, updates: Updates, rows: Tensor, say: Tensor, rng: np.random.Generator
-    ) -> None:
-        self.updates, self.rows, self.say, self.rng = updates, rows, say, rng
-        self.grams = updates.layer_grams()[:, rows][:, :, rows]
-        self.norms = self.grams.diagonal(dim1=1, dim2=2).sqrt()
-        self.cosines = cosine(self.grams, self.norms[:, :, None] * self.norms[:, None])
-        self.with_peers = self.cosines * (1 - torch.eye(len(rows)))
-        self.many = len(rows) >= MANY
-
-        sizes = torch.tensor([layer.stop - layer.start for layer in updates.layout.layers])
-        self.reliability = (sizes.double() / sizes.max().clamp(max=FULL_VOICE)).clamp(max=1)
-        # A frozen layer has no voice, or it would dilute the rest.
-        moved = self.norms.median(1).values > 0
-        self.voices = normalize(self.reliability * (moved | ~moved.any()), p=1, dim=0)
-
-    def deviations(self) -> Tensor:
-        """How far each row stands out on each measure, as a `(measures, rows)` tensor."""
-        return torch.stack([self.deviation(measure) for measure in MEASURES])
-
-    def deviation(self, measure: "Measure") -> Tensor:
-        if measure.takes_sides and not self.many:
-            return torch.zeros_like(self.say)
-        values = measure.take(self)
-        above = values - _weighted_median(values, self.say)
-        if measure.onset < TELLING:
-            spread = 1.4826 * _weighted_median(above.abs(), self.say)
-            return self.voices @ (above / (spread + LEAST_SPREAD))
-        by_layer = above / (low_spread(values) + LEAST_SPREAD)
-        mean, worst = self.voices @ by_layer, (by_layer * self.reliability[:, None]).amax(0)
-        return mean.maximum(worst - LONE_LAYER) if self.many else mean
-
-    def natural_spread(self) -> float:
-        """What sets clients apart with no attack: being few, or in two camps along one line."""
-        sameness = self.updates.cosines()[self.rows][:, self.rows].square().mean().item()
-        return LEAST_RECORD_SPREAD + leeway(len(self.rows)) + SAMENESS * sameness
-
-    def heft(self) -> Tensor:
-        """From 0 to 1: how the pull behind each row's direction compares with the trusted rows'.
-
-        Of two opposed sides each looks wrong to the other, and only the heavier is a danger.
-        """
-        backing = self.voices @ self._backing
-        trusted = backing @ self.say / self.say.sum()
-        return (backing / trusted.clamp(min=TINY)).clamp(max=1) ** HEFT_POWER
-
-    def contrary(self) -> Tensor:
-        """Whether a row's signs are not merely unlike the others', but against them."""
-        discord = self.voices @ self.sign_discord()
-        return discord > OPPOSED * _weighted_median(discord, self.say).abs()
-
-    def sign_discord(self) -> Tensor:
-        return -self._sign_agreement
-
-    def shift_discord(self) -> Tensor:
-        return -_sign_agreement(self._sample - self._sample.median(dim=1, keepdim=True).values)
-
-    def against_model(self) -> Tensor:
-        updates, weights = self.updates, self.updates.global_weights
-        spans = [layer.span for layer in updates.layout.layers]
-        products = torch.stack([updates.columns(span) @ weights[span] for span in spans])
-        lengths = torch.stack([weights[span].norm() for span in spans])
-        return -cosine(products.cpu()[:, self.rows], self.norms * lengths.cpu()[:, None])
-
-    def against_peers(self) -> Tensor:
-        return -_middle(self._kinship)
-
-    def twinship(self) -> Tensor:
-        n = len(self.rows)
-        closest = self._kinship.flip(-1)[..., n // 20 : max(1, n // 5)]
-        return closest.mean(-1).clamp(-0.999, 0.999).atanh()
-
-    def against_common_ground(self) -> Tensor:
-        """Minus each update's product with the direction that helps all the others alike.
-
-        That direction is the ridge regression of 1 on their unit updates. Unlike their mean, it
-        has no part in what they dispute, which is most of each update. With t the say, C the
-        cosines and B = (tCt + λI)⁻¹, leaving i out takes (CtB)ᵢᵢ·(Bt)ᵢ/Bᵢᵢ off its fit (CtBt)ᵢ.
-        """
-        n, weighted = len(self.rows), self.cosines * self.say
-        inverse = torch.linalg.inv(self.say[:, None] * weighted + RIDGE * n * torch.eye(n))
-        dual = inverse @ self.say
-        own_part = (weighted * inverse).sum(-1) * dual / inverse.diagonal(dim1=1, dim2=2)
-        return own_part - (weighted * dual[:, None]).sum(-1)
-
-    def against_mean(self) -> Tensor:
-        return -self.with_peers @ self.say
-
-    def unexplained_backing(self) -> Tensor:
-        """Honest blocs are closely tied to the others, for or against. Masked colluders are not."""
-        ties = self.cosines.square().sum(-1).clamp(min=1)
-        return (self._backing / ties).clamp(min=TINY).log()
-
-    @cached_property
-    def _backing(self) -> Tensor:
-        """The data times length that lies behind each row's direction."""
-        sizes = torch.stack([self.updates.counts[self.rows], self.norms.norm(dim=0)])
-        pull = sizes.minimum(HEFT_LIMIT * sizes.median(1, keepdim=True).values).prod(0)
-        return self.cosines.clamp(min=0) @ pull
-
-    @cached_property
-    def _kinship(self) -> Tensor:
-        # A client's profile is its cosines with everyone else. Private noise shrinks a profile
-        # without turning it, so colluders' profiles stay parallel however much noise they add.
-        return _ordered_peers(cosines_between(self.with_peers))
-
-    @cached_property
-    def _sign_agreement(self) -> Tensor:
-        return _sign_agreement(self._sample)
-
-    @cached_property
-    def _sample(self) -> Tensor:
-        """`(layers, rows, picks)` values at unit length. A small layer is repeated."""
-        layers, device = self.updates.layout.layers, self.updates.device
-        picks = max(FULL_VOICE, min(SAMPLE, WHOLE_SAMPLE // len(layers)))
-        chosen = []
-        for layer in layers:
-            size = layer.stop - layer.start
-            at = self.rng.integers(size, size=picks) if size > picks else np.arange(picks) % size
-            chosen.append(layer.start + np.sort(at))
-        columns = self.updates.columns(torch.from_numpy(np.concatenate(chosen)).to(device))
-        by_layer = columns[self.rows.to(device)].unflatten(1, (-1, picks)).transpose(0, 1)
-        return normalize(by_layer, dim=-1, eps=TINY)
-
-
-@dataclass(frozen=True)
-class Measure:
-    take: Callable[[Evidence], Tensor]
-    words: str
-    onset: float = TELLING
-    """The deviations of a record that count for nothing: few, if a careful attack only leans."""
-    takes_sides: bool = False
-    """Whether it asks which camp a client is in, which takes many clients to tell."""
-
-
-MEASURES = (
-    Measure(Evidence.sign_discord, "its signs disagree with most clients'"),
-    Measure(
-        Evidence.shift_discord,
-        "it departs from the median the same way as a few others, and unlike the rest",
-    ),
-    Measure(Evidence.against_model, "it undoes what the model has learnt"),
-    Measure(
-        Evidence.against_peers,
-        "it sides against the clients that most others side with",
-        takes_sides=True,
-    ),
-    Measure(Evidence.twinship, "once noise is set aside, it is the twin of several others"),
-    Measure(
-        Evidence.against_common_ground,
-        "it works against what the trusted clients have in common",
-        onset=0.5,
-        takes_sides=True,
-    ),
-    Measure(
-        Evidence.against_mean,
-        "it pulls against the trusted clients' mean",
-        onset=0.5,
-        takes_sides=True,
-    ),
-    Measure(
-        Evidence.unexplained_backing,
-        "it has more weight behind it than its ties to the others explain",
-        onset=0.8,
-        takes_sides=True,
-    ),
+from fedthorn.aggregation.sizes import middle
+from fedthorn.aggregation.thorn.constants import (
+    GROSS,
+    MEMORY,
+    NOISE,
+    OPPOSITION,
+    SPREADS,
+    STAKE,
+    TINY,
+    UNDOING,
 )
-"""Stored records follow this order, so a new measure goes last."""
-SIGNS = 0
-"""The measure on which an unrelated update scores zero, and only a contrary one scores above."""
+from fedthorn.aggregation.thorn.geometry import Geometry, unit
+from fedthorn.aggregation.thorn.records import folded
+from fedthorn.core.layout import Model
+
+OPPOSES = "it pulls against a majority of the clients, who agree with each other"
+UNDOES = "it undoes what the model has learnt, as flipped labels or a stale model do"
+DISCORDANT = "the signs of its update agree with a majority's far less than is usual"
+REVERSED = "its update has turned against its own earlier ones"
+OVERSIZED = "its update is many times as long as its sample count accounts for"
+STATISTICS = "its normalisation statistics are far from the others', as with unscaled inputs"
+
+COPY = 200
+"""Two updates are copies if a majority is this many times as far from the median client."""
+ROUNDING = 1e-6
 
 
-def leeway(clients: int) -> float:
-    """Among few clients someone always stands out, and each one's data matters more."""
-    return min(1.0, 60 / clients**2)
+def opposition(g: Geometry, distress: float) -> Tensor:
+    """Negative support, counted only so far as the model still fails the majority.
+
+    Near convergence honest updates sum to nothing, so some must oppose the rest. But then they are
+    short: `distress` is the median length over its highest so far. In a client's first round the
+    labels' shares are most of what it teaches, so skew excuses twice as much.
+    """
+    excuse = g.skew * (1 + g.new.double()) * ~g.held
+    return _standing(g, -g.support * distress, OPPOSITION, excuse) * (g.support < 0)
 
 
-def _weighted_median(values: Tensor, weights: Tensor) -> Tensor:
-    ordered, order = values.sort(-1)
-    reached = weights[order].cumsum(-1)
-    return ordered.gather(-1, (reached < reached[..., -1:] / 2).sum(-1, keepdim=True))
+def undoing(g: Geometry, progress: Tensor) -> Tensor:
+    """The part of an update that lies against the sum of all steps, in usual lengths.
+
+    Skew excuses only what the client has done all along. One that a majority sides with is
+    mending the model, not undoing it.
+    """
+    before = g.above_usual(-g.records.signature @ unit(folded(progress)))
+    excuse = before.clamp(0, g.skew).where(~(g.new | g.held), g.skew)
+    against = -g.units @ unit(progress) * g.excess_length
+    return _standing(g, against, UNDOING, excuse) * (g.held | (g.support <= middle(g.support)))
 
 
-def low_spread(values: Tensor) -> Tensor:
-    """A standard deviation from the 10% and 55% quantiles, which suspects cannot widen."""
-    low, middle = values.quantile(values.new_tensor([0.1, 0.55]), dim=-1, keepdim=True)
-    return (middle - low) / 1.407
+def running_sign_discord(g: Geometry) -> Tensor:
+    """Signs weigh every coordinate alike, so that skew, which moves few, hardly shows in them."""
+    if g.sign_support is None:
+        return g.records.sign_discord
+    return g.above_usual(-g.sign_support).lerp(g.records.sign_discord, MEMORY**2)
 
 
-def cosines_between(rows: Tensor) -> Tensor:
-    unit = normalize(rows, dim=-1, eps=TINY)
-    return unit @ unit.mT
+def discord(g: Geometry) -> Tensor:
+    return _standing(g, running_sign_discord(g), NOISE, g.skew) * g.many
 
 
-def _sign_agreement(sample: Tensor) -> Tensor:
-    return _middle(_ordered_peers(cosines_between(sample.sign()).double().cpu()))
+def reversal(g: Geometry) -> Tensor:
+    return _standing(g, g.surprise, 1.0, 0.0) * (g.surprise > 1)
 
 
-def _ordered_peers(cosines: Tensor) -> Tensor:
-    """Each client's cosines with the others, in rising order."""
-    itself_last = cosines + 3 * torch.eye(cosines.shape[-1])
-    return itself_last.sort(dim=-1).values[..., :-1]
+def oversize(g: Geometry) -> Tensor:
+    return g.excess_length.log() / math.log(GROSS)
 
 
-def _middle(ordered: Tensor) -> Tensor:
-    """The mean of the middle half, which a quarter of the peers cannot drag."""
-    quarter = ordered.shape[-1] // 4
-    return ordered[..., quarter : ordered.shape[-1] - quarter].mean(-1)
+def odd_statistics(buffers: Model, rows: Tensor) -> Tensor:
+    """‖s − m‖ / (GROSS·‖m‖), for a client's running statistics s and their median m."""
+    stacks = [each.reshape(len(each), each[0].numel()) for each in buffers.values()]
+    stacks = [each.cpu().double() for each in stacks if each.is_floating_point()]
+    if not stacks:
+        return torch.zeros(len(rows), dtype=torch.float64)
+    sent = torch.cat(stacks, dim=1)[rows]
+    median = sent.median(0).values
+    return (sent - median).norm(dim=1) / (GROSS * median.norm()).clamp(min=TINY)
+
+
+def at_stake(g: Geometry, charges: Tensor) -> Tensor:
+    """These charges, lessened if all who are half-way to a flag hold little of the data.
+
+    A small odd site can do little harm, and may be the only one to hold a class.
+    """
+    share = g.counts.softmax(0) @ (charges.amax(0) > 1 / 2).double()
+    return charges.where(g.held, charges * (share / STAKE).clamp(max=1))
+
+
+def copies(g: Geometry, flagged: Tensor) -> Tensor:
+    """Who sends the same as a client that is likelier to be its author.
+
+    The yardstick is how closely a majority agrees, so a majority is never taken for copies.
+    """
+    same = g.cosines > 1 + ROUNDING - middle(1 - g.support) / COPY
+    oddness = (g.lengths - g.median_length).abs() + (g.counts - g.median_count).abs()
+    ranks = (SPREADS * flagged + g.surprise + NOISE * oddness).argsort(stable=True).argsort()
+    return (same & (ranks < ranks[:, None])).any(1)
+
+
+def _standing(g: Geometry, values: Tensor, floor: float, excuse: Tensor | float) -> Tensor:
+    """(x − median − excuse) / (floor + SPREADS·MAD)."""
+    above = g.above_usual(values)
+    threshold = floor + g.chance + SPREADS * middle(above[g.usual].abs())
+    return (above - excuse) / threshold

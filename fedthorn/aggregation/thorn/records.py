@@ -1,116 +1,78 @@
-"""What Thorn remembers of each client, and the suspicion that follows from it."""
+"""What Thorn remembers of each client."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Self
 
 import torch
 from torch import Tensor
 
-from fedthorn.aggregation.thorn.evidence import MEASURES, SIGNS, Evidence, low_spread
+from fedthorn.aggregation.thorn.constants import SPREADS
+from fedthorn.core.state import Stateful
 
-FEWEST_TO_JUDGE = 4
-MOST_REMEMBERED = 100_000
+MOST_REMEMBERED = 20_000
 """Past this many clients, those not seen for the longest are forgotten."""
-MEMORY = 0.85
-"""What is kept of a client's evidence from one of its rounds to the next."""
-EVIDENCE_RANGE = (-2.0, 16.0)
-"""Good behaviour earns little credit to spend later."""
-ABSENT_PEERS = 3
-"""Records compared for each one in the round, which by chance can be mostly attackers."""
-NEVER_SUSPECT = 0.58
-"""This share of the records has no suspicion at all, so a coalition cannot frame the majority."""
-
-CONTRARY_ONSET = 3.3  # in deviations of a record from the others
-STEEPNESS = 1.5  # suspicion is 1 − exp(−STEEPNESS · excess)
-SAY_POWER = 1.5  # a suspect loses its say faster than its vote
-LEAST_TRUST = 0.01
-
-BLANK = [0.0] * (len(MEASURES) + 2)
+SIGNATURE = 512
+"""The values to which a sketch is folded to be kept."""
 
 
-@dataclass(frozen=True)
-class Findings:
-    """What the records say of each group of duplicates."""
+@dataclass
+class Records:
+    """Some clients' records, which are all zeros for a newcomer."""
 
-    excess: Tensor
-    """Deviations past each measure's onset, as a `(measures, groups)` tensor."""
-    suspicion: Tensor
-    """From 0 to 1."""
-    opposed: Tensor
-    """Whether the group's signs stand out, and are against the others'."""
+    last_round: Tensor
+    score: Tensor
+    """From 1, the client was flagged."""
+    sign_discord: Tensor
+    oddness: Tensor
+    doubt: Tensor
+    signature: Tensor
+    """The running mean of its accepted updates, in usual lengths."""
 
+    @classmethod
+    def of(cls, table: Tensor) -> Self:
+        *numbers, signature = table.double().tensor_split(NUMBERS, dim=1)
+        last_round, score, sign_discord, oddness, doubt = (each[:, 0] for each in numbers)
+        return cls(last_round, score, sign_discord, oddness, doubt, signature)
 
-class Records(dict[int, list[float]]):
-    """Each client's decayed sum of every measure, its decayed rounds, and its last suspicion.
-
-    The clients seen last come last.
-    """
-
-    def trust(self, clients: Sequence[int]) -> Tensor:
-        suspicion = _table([self.get(client, BLANK) for client in clients])[:, -1]
-        return (1 - suspicion).clamp(min=LEAST_TRUST) ** SAY_POWER
-
-    def judge(self, clients: Sequence[int], group: Tensor, evidence: Evidence) -> Findings:
-        """Add this round's evidence to these clients' records, and compare them."""
-        # Where the same clients take part every time, absent records are abandoned ids.
-        regulars = set(islice(reversed(self), len(clients))).intersection(clients)
-        absent = 0 if len(regulars) > len(clients) / 2 else ABSENT_PEERS * len(clients)
-        table = _table([self.pop(client, BLANK) for client in clients])
-        if len(evidence.rows) < FEWEST_TO_JUDGE:
-            nothing = table.new_zeros(len(MEASURES), len(evidence.rows))
-            findings = Findings(nothing, nothing.sum(0), nothing.any(0))
-        else:
-            # Copying a client must not taint it, and a copy can be doctored where it hardly
-            # shows. So a group's update is no evidence, and it has its best member's record.
-            alone = group.bincount() == 1
-            today = evidence.deviations().clamp(*EVIDENCE_RANGE) * alone
-            table[:, :-1] *= MEMORY
-            table[:, :-2] += today.T[group]
-            table[:, -2] += alone[group]
-            means = _means(table)
-            best = means[:, evidence.rows].scatter_reduce(1, group.expand_as(means), means, "amin")
-            recent = _table(list(islice(reversed(self.values()), absent)))
-            others = _means(recent[recent[:, -2] > 0])  # blank records would narrow the spread
-            findings = _compare(torch.cat([best, others], dim=1), evidence, alone)
-            table[:, -1] = findings.suspicion[group]
-
-        self.update(zip(clients, table.tolist(), strict=True))
-        while len(self) > MOST_REMEMBERED:
-            del self[next(iter(self))]
-        return findings
+    def table(self) -> Tensor:
+        return torch.column_stack(list(vars(self).values())).float()
 
 
-def upgraded(record: list[float]) -> list[float]:
-    """A stored record, with no evidence on the measures that its release did not have."""
-    *sums, rounds, suspicion = record
-    return [*sums, *BLANK[len(record) :], rounds, suspicion]
+NUMBERS = list(range(1, len(fields(Records))))
 
 
-def _compare(means: Tensor, evidence: Evidence, alone: Tensor) -> Findings:
-    """The findings on the round's groups, which come first among these records.
+class Archive(Stateful):
+    """Every client's record, as a row of one table. The clients seen last come last."""
 
-    The median and the spread ignore trust, or a coalition that once had it could keep it.
-    """
-    present = slice(len(alone))
-    spread = low_spread(means) + evidence.natural_spread()
-    standing = (means - means.median(1, keepdim=True).values) / spread
+    remembers = ("clients", "table")
 
-    excess = (standing - standing.new_tensor([[each.onset] for each in MEASURES])).clamp(min=0)
-    excess[torch.tensor([each.takes_sides for each in MEASURES]), present] *= evidence.heft()
-    total = excess.sum(0)
-    total = (total - total.quantile(NEVER_SUSPECT)).clamp(min=0)
-    return Findings(
-        excess[:, present],
-        suspicion=1 - (-STEEPNESS * total[present]).exp(),
-        opposed=alone & evidence.contrary() & (standing[SIGNS, present] > CONTRARY_ONSET),
-    )
+    def __init__(self) -> None:
+        self.clients: list[int] = []
+        self.table = torch.zeros(0, len(NUMBERS) + SIGNATURE)
+
+    def read(self, clients: Sequence[int]) -> Records:
+        rows = {client: row for row, client in enumerate(self.clients)}
+        found = torch.tensor([rows.get(client, -1) for client in clients], dtype=torch.int64)
+        table = self.table.new_zeros(len(clients), self.table.shape[1])
+        table[found >= 0] = self.table[found[found >= 0]]
+        return Records.of(table)
+
+    def write(self, clients: Sequence[int], records: Records) -> None:
+        present = set(clients)
+        absent = [row for row, client in enumerate(self.clients) if client not in present]
+        self.table = torch.cat([self.table[absent], records.table()])[-MOST_REMEMBERED:]
+        self.clients = [*(self.clients[row] for row in absent), *clients][-MOST_REMEMBERED:]
+
+    def migrate(self, stored: Mapping[int, Sequence[float]]) -> None:
+        """Take over release 0.1's records. Each ended in a suspicion, flagged above 0.95."""
+        records = self.read(list(stored))
+        records.doubt = torch.tensor([each[-1] for each in stored.values()], dtype=torch.float64)
+        records.oddness = records.doubt
+        records.score = SPREADS * (records.doubt > 0.95).double()
+        self.write(list(stored), records)
 
 
-def _table(records: Sequence[list[float]]) -> Tensor:
-    return torch.tensor(records, dtype=torch.float64).view(len(records), len(BLANK))
-
-
-def _means(table: Tensor) -> Tensor:
-    """As `(measures, clients)`, with one blank round added, so that a short record says less."""
-    return (table[:, :-2] / (table[:, -2:-1] + 1)).T
+def folded(sketches: Tensor) -> Tensor:
+    """Sketches at the width of a signature."""
+    return sketches.unflatten(-1, (-1, SIGNATURE)).sum(-2)

@@ -1,155 +1,219 @@
-"""Thorn: clients who stand out in the same way share one vote, and no vote is large.
+"""Thorn: FedAvg's shares, departed from only for a stated reason."""
 
-An attacker and an honest client with unusual data can look the same, so Thorn seldom shuts anyone
-out. It takes away what attackers have and the unusual client lacks, which is numbers.
-"""
-
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedthorn.aggregation.base import Defense, Verdict
-from fedthorn.aggregation.thorn.evidence import MEASURES, SIGNS, TINY, Evidence, cosines_between
-from fedthorn.aggregation.thorn.limits import Limits, limit
-from fedthorn.aggregation.thorn.records import Findings, Records, upgraded
+from fedthorn.aggregation.sizes import middle, weighted_median
+from fedthorn.aggregation.thorn import blocs, evidence
+from fedthorn.aggregation.thorn.constants import LIMIT, MEMORY, NOISE, OPPOSITION, SKEW, SPREADS
+from fedthorn.aggregation.thorn.geometry import Geometry
+from fedthorn.aggregation.thorn.records import Archive, folded
+from fedthorn.aggregation.thorn.sketch import WIDTH
+from fedthorn.aggregation.trigger_test import TriggerTest
 from fedthorn.aggregation.updates import Updates
+from fedthorn.core.memory import require_memory
+from fedthorn.core.state import Stateful
+from fedthorn.errors import require
 
-DUPLICATE = 0.005  # of the usual cosine distance between two clients
-FLAG = 0.95  # the suspicion from which a client is named
-USUAL_BACKING = 0.3  # a quantile: under the median, which a large minority can raise
-MOST_STRETCH = 2.0
-LEAST_PACE = 0.5
-REBOUND = -0.35  # the cosine of two steps in a row, below which training is overshooting
+MOST_CLIENTS = 10_000
+TABLES = 6
+"""The most n × n tables of float64 that a round holds at once."""
+FEWEST_TO_JUDGE = 3
+
+HELD = "it was flagged in an earlier round, and has not yet cleared itself"
+COPIED = "its update is a copy of another client's, which has the one vote"
+CLAIMS = "it claims more data than the other clients' sizes and its own update bear out"
+SUSPECT = "it is close to being flagged"
+UNSUPPORTED = "no majority agrees with it, so it counts for at most half as much as the rest"
+DOUBTED = "it has stood out for several rounds, and shares one vote with others that have"
+CROWDED = "its direction has far more weight behind it than is usual in this round"
+SHORTENED = "its update is longer than its sample count accounts for, and was shortened"
 
 
 class Thorn(Defense):
-    """Merge duplicates, weigh the evidence, limit each update, and share out the votes.
+    """Leave out whoever the evidence names, limit what the rest can do, and average.
 
-    It takes no attacker count, no server data and no options: one set of constants serves all
-    tasks. A client that nobody duplicates is a group of one.
+    It takes no attacker count, no server data and no options. `docs/thorn.md` has the equations.
     """
 
-    remembers = ("records", "last_step", "pace")
-    reads_gram = True
+    remembers = ("key", "rounds", "progress", "longest")
     tracks_clients = True
 
     def __init__(self) -> None:
-        self.records = Records()
-        self.last_step: Tensor | None = None
-        self.pace = 1.0
+        self.archive = Archive()
+        self.trigger_test = TriggerTest()
+        self.key: int | None = None
+        """The secret behind the sketches, drawn in the first round."""
+        self.rounds = 0
+        self.progress = torch.zeros(WIDTH, dtype=torch.float64)
+        """The sketch of the sum of all steps."""
+        self.longest = 0.0
+        """The highest median length of any round."""
+
+    def parts(self) -> Sequence[Stateful]:
+        return (self.archive, self.trigger_test)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        # What an earlier release did not keep starts afresh.
-        memory = Thorn().state_dict()["memory"] | state["memory"]
-        super().load_state_dict({**state, "memory": memory})
-        self.records = Records({client: upgraded(each) for client, each in self.records.items()})
+        if "records" in state["memory"]:  # release 0.1 kept nothing else that is still of use
+            self.rng.bit_generator.state = state["rng"]
+            self.archive.migrate(state["memory"]["records"])
+        else:
+            super().load_state_dict(state)
+
+    def check(self, clients: int) -> None:
+        require(
+            clients <= MOST_CLIENTS,
+            f"Thorn takes at most {MOST_CLIENTS:,} clients a round, not {clients:,}: sample fewer",
+        )
+        if clients > MOST_CLIENTS // 10:
+            require_memory(8 * TABLES * clients**2, f"Thorn on {clients:,} clients", "sample fewer")
 
     def aggregate(self, updates: Updates) -> Verdict:
-        group = self.merge_duplicates(updates.cosines())
-        size, voters = group.bincount(), choose_voters(updates, group)
-        seniority = self.seniority(updates)
-        seniority = seniority[voters].scatter_reduce(0, group, seniority, "amax")
+        n = len(updates)
+        self.check(n)
+        rows = updates.norms().nonzero().flatten()  # an idle client is no witness, and no suspect
+        if not len(rows):
+            return Verdict.weighted(updates, updates.counts, [""] * n)
+        clients = [updates.clients[row] for row in rows.tolist()]
+        self.key = int(self.rng.integers(2**63)) if self.key is None else self.key
+        self.rounds += 1
+        g = Geometry(updates, rows, self.archive.read(clients), self.key)
 
-        say = self.records.trust(updates.clients)[voters] * seniority / size
-        evidence = self.examine(updates, voters, say)
-        findings = self.records.judge(updates.clients, group, evidence)
-        limits = limit(updates, voters, doubt=findings.suspicion.square().where(size == 1, 1.0))
+        scores, charges = self.weigh_evidence(g, evidence.odd_statistics(updates.buffers, rows))
+        triggers = self.trigger_test.examine(updates)
+        charges = [
+            triggers.reasons[row] or own for row, own in zip(rows.tolist(), charges, strict=True)
+        ]
+        copied = self.find_copies(g, torch.tensor([bool(charge) for charge in charges]))
+        charges = [own or COPIED * copy for own, copy in zip(charges, copied.tolist(), strict=True)]
+        flagged = torch.tensor([bool(charge) for charge in charges])
+        cuts, shortening = self.limit(g, scores, flagged)
 
-        votes = self.pool_suspects(findings, limits.pull).minimum(seniority)
-        weights = self.thin_blocs(votes, evidence.cosines, limits.layer_pull) * limits.counts
-        weights /= weights.sum(1, keepdim=True)
-        shares = weights * limits.factors
-        shares *= self.stride(shares, evidence)
+        weights = updates.counts.minimum(LIMIT * g.median_count.exp())
+        weights = updates.counts.where(updates.vouched, weights)
+        weights[rows] = updates.counts[rows] * ~flagged * _product(cuts)
+        weights /= weights.sum()
+        factors = weights.index_put((rows,), weights[rows] * shortening)
+        self.remember(clients, g, scores, flagged, factors[rows])
 
-        # Only voters have a share.
-        by_row = shares.new_zeros(len(shares), len(updates)).index_copy_(1, voters, shares)
-        overall = by_row.new_zeros(len(updates)).index_copy_(0, voters, evidence.voices @ weights)
-        layers = zip(by_row.to(updates.device, torch.float32), updates.layout.layers, strict=True)
-        aggregate = torch.cat([share @ updates.columns(layer.span) for share, layer in layers])
-        reasons = [explain(each, size, findings, limits) for each in group.tolist()]
-        return Verdict(self.steady(aggregate), overall, reasons)
+        reasons, flags = [""] * n, [False] * n
+        limits = _main_causes(cuts, shortening)
+        for row, charge, limit in zip(rows.tolist(), charges, limits, strict=True):
+            reasons[row], flags[row] = charge or limit, bool(charge)
+        for row in (2 * weights < updates.counts / updates.counts.sum()).nonzero().flatten():
+            reasons[row] = reasons[row] or CLAIMS  # an idle client's
+        step = triggers.withhold(updates.combine(factors), factors)
+        scores = torch.zeros_like(weights).index_put((rows,), scores.maximum(flagged.double()))
+        return Verdict(step, weights, reasons, scores.maximum(triggers.scores), flags)
 
-    def merge_duplicates(self, cosines: Tensor) -> Tensor:
-        """Each client's group number. The updates in a group all point the same way."""
-        distances = (1 - cosines).fill_diagonal_(0)
-        same = distances <= DUPLICATE * distances.median() + 1e-6
-        if same.sum() == len(same):
-            return torch.arange(len(same))
-        from scipy.sparse.csgraph import connected_components  # slow to import
+    def charges(self, g: Geometry, statistics: Tensor) -> dict[str, Tensor]:
+        length = g.median_length.exp().item()
+        self.longest = max(self.longest, length)
+        of_direction = {
+            evidence.OPPOSES: evidence.opposition(g, distress=length / self.longest),
+            evidence.UNDOES: evidence.undoing(g, self.progress),
+            evidence.DISCORDANT: evidence.discord(g),
+        }
+        at_stake = evidence.at_stake(g, torch.stack(list(of_direction.values())))
+        return dict(zip(of_direction, at_stake, strict=True)) | {
+            evidence.REVERSED: evidence.reversal(g),
+            evidence.OVERSIZED: evidence.oversize(g),
+            evidence.STATISTICS: statistics,
+        }
 
-        return torch.from_numpy(connected_components(same.numpy(), directed=False)[1]).long()
+    def weigh_evidence(self, g: Geometry, statistics: Tensor) -> tuple[Tensor, list[str]]:
+        """Each client's score and, from a score of 1, the charge against it.
 
-    def seniority(self, updates: Updates) -> Tensor:
-        """A newcomer's vote is the round's share of newcomers: little, unless most are new."""
-        new = torch.tensor([client not in self.records for client in updates.clients])
-        return torch.where(new, new.double().mean(), 1.0)
-
-    def examine(self, updates: Updates, voters: Tensor, say: Tensor) -> Evidence:
-        return Evidence(updates, voters, say, self.rng)
-
-    def pool_suspects(self, findings: Findings, pull: Tensor) -> Tensor:
-        """Suspects with the same kind of evidence share one vote. A lone suspect keeps its own."""
-        suspicion, strength = findings.suspicion, findings.excess.sum(0) + TINY
-        alike = cosines_between(findings.excess.T).fill_diagonal_(1)
-        voting = ~findings.opposed
-        sharers = (alike * _rivalry(strength) * _rivalry(pull)) @ (suspicion * voting)
-        return voting * (1 - suspicion + suspicion / sharers.clamp(min=1))
-
-    def thin_blocs(self, votes: Tensor, cosines: Tensor, pull: Tensor) -> Tensor:
-        """The votes in each layer, cut where a direction has more pull behind it than is usual.
-
-        This needs no suspicion, so it also reaches attackers who stay just short of one.
+        Once a faulty client is left out, the others no longer pull against it, and the evidence
+        fades. So half the evidence that it takes to flag a client is enough to keep it flagged.
         """
-        alike = (cosines.clamp(min=0) * (votes > 0)).maximum(torch.eye(len(votes)))
-        backing = (alike * pull[:, None]).sum(-1)
-        usual = backing.quantile(USUAL_BACKING, dim=1, keepdim=True)
-        thinned = votes * (usual / backing).clamp(max=1).square()
-        # Lookalikes keep one vote between them, so copies of an honest client cannot silence it.
-        lookalikes = (alike.square() * _rivalry(pull)).sum(-1)
-        return thinned.maximum(1 / lookalikes).minimum(votes)
+        charges = self.charges(g, statistics)
+        today, strongest = torch.stack(list(charges.values())).max(0)
+        today = today * (g.n >= FEWEST_TO_JUDGE)
+        scores = today.maximum(MEMORY * g.records.score + g.held * today / 2).clamp(0, SPREADS)
+        minority = scores > scores.sort().values[g.n // 2]
+        scores = scores.where(minority, scores.clamp(max=1 / 2))
+        words = list(charges)
+        named = zip(scores.tolist(), today.tolist(), strongest.tolist(), strict=True)
+        return scores, [
+            "" if score < 1 else words[charge] if now >= 1 / 2 else HELD
+            for score, now, charge in named
+        ]
 
-    def stride(self, shares: Tensor, evidence: Evidence) -> Tensor:
-        """By how much each layer's step is lengthened, so that training cannot be stalled.
+    def find_copies(self, g: Geometry, flagged: Tensor) -> Tensor:
+        return evidence.copies(g, flagged)
 
-        It makes up for updates that cancel more than unrelated ones would.
+    def limit(
+        self, g: Geometry, scores: Tensor, flagged: Tensor
+    ) -> tuple[dict[str, Tensor], Tensor]:
+        """The factors on each claimed count, by their reason, and the factor on each update."""
+        shortening = g.shortening()
+        cuts = {CLAIMS: (g.counts - g.claims).exp(), SUSPECT: (2 - 2 * scores).clamp(NOISE, 1)}
+
+        def weights() -> Tensor:
+            return g.claims.exp() * ~flagged * _product(cuts)
+
+        if not g.many:
+            return cuts | {UNSUPPORTED: self.hold_to_a_third(g, weights())}, shortening
+        exposure = self.exposure(g)
+        g.records.oddness = blocs.running_oddness(g, self.measures(g))
+        g.records.doubt = doubt = blocs.doubt(g.records.oddness) * exposure
+        cuts[DOUBTED] = blocs.pooling(g, doubt)
+        privilege = (g.lengths + shortening.log() - g.median_length).clamp(min=0)
+        shortening = shortening * (-doubt * privilege).exp()
+        cuts[CROWDED] = self.thin(g, weights() * shortening * g.sketches.norm(dim=1)) ** exposure
+        return cuts, shortening
+
+    def hold_to_a_third(self, g: Geometry, weights: Tensor) -> Tensor:
+        """A site that a majority does not side with may not rule the model, however large it is.
+
+        With two classes that is any site whose share of them is unusual, so the rule is off.
         """
-        unrelated = (shares * evidence.norms).square().sum(1)
-        actual = torch.einsum("li,lij,lj->l", shares, evidence.grams, shares).clamp(min=TINY)
-        return (unrelated / actual).sqrt().clamp(1, MOST_STRETCH)[:, None]
+        typical = middle(g.support)
+        apart = ~g.supported() & (typical - g.support > SKEW * OPPOSITION + SPREADS * g.skew)
+        most = ((weights.sum() - weights) / (2 * weights)).clamp(NOISE**2, 1)
+        return most.where(apart & (typical > 0), 1.0)
 
-    def steady(self, step: Tensor) -> Tensor:
-        """The step, shortened while each undoes the last, as when attackers overdo honest pulls."""
-        if self.last_step is not None and self.last_step.shape == step.shape:
-            turn = torch.cosine_similarity(step, self.last_step.to(step), dim=0, eps=TINY).item()
-            self.pace = min(1.0, max(LEAST_PACE, self.pace * 2 ** (turn - REBOUND)))
-        self.last_step = step
-        return self.pace * step
+    def exposure(self, g: Geometry) -> Tensor:
+        return blocs.exposure(g, self.rounds)
+
+    def measures(self, g: Geometry) -> Tensor:
+        return blocs.measures(g)
+
+    def thin(self, g: Geometry, pull: Tensor) -> Tensor:
+        return blocs.thinning(g, pull)
+
+    def remember(
+        self, clients: Sequence[int], g: Geometry, scores: Tensor, flagged: Tensor, factors: Tensor
+    ) -> None:
+        """A flagged update stays out of its client's signature, so that it remains a surprise."""
+        self.progress = self.progress + factors @ g.sketches
+        sent = folded(g.units) * g.excess_length.clamp(max=LIMIT)[:, None]
+        kept = torch.where(flagged, 1.0, MEMORY**2 * ~g.new).double()
+        records = g.records
+        records.sign_discord = evidence.running_sign_discord(g)
+        records.signature = sent.lerp(records.signature, kept[:, None])
+        records.score, records.last_round = scores, torch.full_like(scores, self.rounds)
+        self.archive.write(clients, records)
+
+    def merge_statistic(self, sent: Tensor, verdict: Verdict) -> Tensor:
+        """The weighted median: near FedAvg's mean, but out of a minority's reach."""
+        if verdict.weights is None or not sent.is_floating_point():
+            return super().merge_statistic(sent, verdict)
+        return weighted_median(sent.movedim(0, -1), verdict.weights.to(sent.device))[..., 0]
 
 
-def choose_voters(updates: Updates, group: Tensor) -> Tensor:
-    """The row that speaks for each group: its most ordinary in length and in sample count."""
-    sizes = torch.stack([updates.norms().clamp(min=TINY), updates.counts]).log()
-    oddness = (sizes - sizes.median(1, keepdim=True).values).abs().sum(0)
-    members = group == torch.arange(int(group.max()) + 1)[:, None]
-    return torch.where(members, oddness, torch.inf).argmin(1)
+def _product(cuts: Mapping[str, Tensor]) -> Tensor:
+    return torch.stack(list(cuts.values())).prod(0)
 
 
-def explain(group: int, size: Tensor, findings: Findings, limits: Limits) -> str:
-    """Why a group is flagged, or "" if it is not."""
-    if findings.opposed[group]:
-        return f"{MEASURES[SIGNS].words}, so it has no vote"
-    if size[group] > 1:
-        return f"it is one of {int(size[group])} updates that are the same, which have one vote"
-    if findings.suspicion[group] > FLAG and (findings.suspicion > FLAG).sum() > 1:
-        strongest = MEASURES[int(findings.excess[:, group].argmax())]
-        return f"{strongest.words}, so it shares one vote with any suspects like it"
-    if limits.oversized[group]:
-        return "its update is many times the usual length, and was shortened"
-    return ""
-
-
-def _rivalry(values: Tensor) -> Tensor:
-    """How much of a rival j is to i: less than one if it is weaker, so decoys cost i nothing."""
-    return (values[..., None, :] / values[..., None]).clamp(max=1)
+def _main_causes(cuts: Mapping[str, Tensor], shortening: Tensor) -> list[str]:
+    """For each client whose limits together take half of its pull, the one that takes most."""
+    limits = {**cuts, SHORTENED: shortening}
+    words, deepest = list(limits), torch.stack(list(limits.values())).argmin(0).tolist()
+    halved = (_product(limits) <= 1 / 2).tolist()
+    return [words[cause] * cut for cause, cut in zip(deepest, halved, strict=True)]
