@@ -6,18 +6,20 @@ from pydantic.fields import FieldInfo
 
 from fedthorn.cli.flags import metavar
 from fedthorn.settings.audit import AuditSettings
+from fedthorn.settings.check import CheckSettings
 from fedthorn.settings.federation import RunSettings
-from fedthorn.settings.options import Options, choices, describe
+from fedthorn.settings.options import Options, choices, declaration, describe
 from fedthorn.settings.placement import Placement
 from fedthorn.settings.privacy import NODE_PREFIX, SitePrivacy
 from fedthorn.settings.reconstruction import ReconstructSettings
 from fedthorn.settings.study import StudySettings
+from fedthorn.settings.suite import SuiteSettings
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\
 # Settings
 
-<!-- Generated from the classes in fedthorn/runs by `make docs`. Edit those, not this. -->
+<!-- Generated from the classes in fedthorn/settings by `make docs`. Edit those, not this. -->
 
 A setting has one name. `per-round` is `--per-round 16` as a flag, `per-round = 16` in a TOML file
 or Flower's run config, and `per_round=16` in Python. The value `"auto"` stands for the default.
@@ -32,6 +34,8 @@ SECTIONS = (
         Placement,
         "",
     ),
+    ("`fedthorn suite`", "See [the suite](suite.md).", SuiteSettings, ""),
+    ("`fedthorn check`", "See [the check](check.md).", CheckSettings, ""),
     ("`fedthorn audit`", "See [the audit](audit.md).", AuditSettings, ""),
     ("`fedthorn reconstruct`", "See [recordings](recordings.md).", ReconstructSettings, ""),
     ("`fedthorn study`", "The name is the command's argument.", StudySettings, ""),
@@ -50,7 +54,7 @@ def values(field: FieldInfo) -> str:
     bounds = [
         f"{sign} {getattr(limit, name):,}"
         for name, sign in BOUNDS.items()
-        for limit in field.metadata
+        for limit in field.metadata or declaration(field).metadata
         if hasattr(limit, name)
     ]
     return f"{KINDS[metavar(field)]} {', '.join(bounds)}".strip()
