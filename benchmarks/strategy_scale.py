@@ -2,7 +2,7 @@
 
     python -m benchmarks.strategy_scale [DEFENSE ...] [--shape CLIENTS LAYERS VALUES_PER_LAYER]
 
-Times are processor seconds, on Linux. The defence `fedavg` shows what the Flower shell costs by itself.
+Times are processor seconds, on Linux. The defence `fedavg` shows the Flower shell's own cost.
 """
 
 import argparse
