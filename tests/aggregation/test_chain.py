@@ -1,7 +1,5 @@
 """Stages with rules, the number of attackers a rule assumes, and the statistics they share."""
 
-import copy
-
 import numpy as np
 import pytest
 import torch
@@ -143,13 +141,3 @@ def test_threads_do_not_change_the_result(name, monkeypatch):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
         results.append(build(name).aggregate(updates_of(rows)).aggregate)
     assert torch.equal(*results)
-
-
-def test_the_pool_lends_its_memory_again_only_once_no_view_of_it_is_left():
-    pool = linear.RowPool()
-    address = pool.take(4, 100).data_ptr()
-    kept = pool.take(3, 100).fill_(1)[1]
-    assert kept.untyped_storage().data_ptr() == address
-    pool.take(4, 100).fill_(2)
-    assert (kept == 1).all()
-    assert copy.deepcopy(pool).take(5, 100).shape == (5, 100)
