@@ -1,6 +1,5 @@
 """The few operations whose fastest form differs between a CPU and an accelerator."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -32,25 +31,6 @@ def empty_rows(n: int, d: int, device: torch.device | str = "cpu") -> Tensor:
     if torch.device(device).type == "cpu":
         return torch.from_numpy(np.empty((n, d), np.float32))
     return torch.empty((n, d), dtype=torch.float32, device=device)
-
-
-class RowPool:
-    """Lends the same memory round after round, since the system clears each new page it gives."""
-
-    def __init__(self) -> None:
-        self._memory = np.empty(0, np.float32)
-        self._borrower: Callable[[], object] = lambda: None
-
-    def take(self, n: int, d: int) -> Tensor:
-        """As `empty_rows` on a CPU. Memory that any tensor still points into is not lent again."""
-        if self._borrower() is not None or self._memory.size < n * d:
-            self._memory = np.empty(n * d, np.float32)
-        rows = self._memory[: n * d].reshape(n, d)
-        self._borrower = weakref.ref(rows)  # The tensor's storage keeps `rows` alive.
-        return torch.from_numpy(rows)
-
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return RowPool, ()  # A copy of its owner starts with an empty one.
 
 
 def spans(start: int, stop: int, width: int) -> list[slice]:
