@@ -8,7 +8,7 @@ and Opacus are imported when first needed.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass
 from logging import getLogger
@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from torch.optim import Optimizer
     from torch.utils.data import Dataset
 
+    from fedthorn.client_app.privacy_witness import Witness
+
 logger = getLogger("flwr.fedthorn")
 
 BEGUN = "fedthorn.privacy"
@@ -32,7 +34,7 @@ BEGUN = "fedthorn.privacy"
 FIRST_MODEL = "get_parameters"
 """How a strategy of Flower's older API asks one client for a model to start from."""
 
-_private_arrays: ContextVar[list[Tensor]] = ContextVar("private_arrays")
+_witness: ContextVar[Witness] = ContextVar("witness")
 """Where `dp_sgd` shows the mod round it what it has trained."""
 
 
@@ -42,7 +44,8 @@ class PrivacyMod:
         app = ClientApp(mods=[PrivacyMod(noise=0.01, top_k=0.1, quantize_bits=4)])
 
     With no keywords it does only what the node config asks for. A reply that it cannot protect
-    is not sent, nor is one trained without `dp_sgd` at a site that has set an epsilon.
+    is not sent, nor is one trained without `dp_sgd` at a site that has set an epsilon. Such a
+    site also withholds its metrics, but for its row count and those named in `public`.
     """
 
     def __init__(self, **defaults: Any) -> None:
@@ -59,10 +62,10 @@ class PrivacyMod:
         context.state[BEGUN] = ConfigRecord()
         # Copies, because a client may train into the very record that it received.
         received = {name: dict(record) for name, record in message.content.array_records.items()}
-        with _collecting() as private, _errors_kept_at_home():
+        with _witnessing() as witness, _errors_kept_at_home():
             reply = call_next(message, context)
         if reply.has_content():
-            protect_reply(reply.content, received, privacy, private)
+            protect_reply(reply.content, received, privacy, witness)
         return reply
 
 
@@ -116,23 +119,26 @@ def dp_sgd(
     steps = Steps(plan.noise_multiplier, plan.sample_rate, local_steps)
     account = spend(steps, privacy.epsilon, plan.delta, account_path(privacy, context), context)
     generator = secret_generator(privacy.seed, [torch.tensor(account.steps), *model.parameters()])
-    with private_steps(
-        model, optimizer, dataset, steps, privacy.clip_norm, generator, penalty, collate_fn
-    ) as tools:
+    witness = _witness.get(None)
+    with (
+        witness.watching(model, optimizer) if witness else nullcontext(),
+        private_steps(
+            model, optimizer, dataset, steps, privacy.clip_norm, generator, penalty, collate_fn
+        ) as tools,
+    ):
         yield PrivateRound(*tools, account.epsilon, plan.delta)
-    if (private := _private_arrays.get(None)) is not None:
-        arrays = (*model.parameters(), *model.buffers())
-        private += [array.detach().to("cpu", copy=True) for array in arrays]
 
 
 @contextmanager
-def _collecting() -> Iterator[list[Tensor]]:
-    arrays: list[Tensor] = _private_arrays.get([])
-    token = _private_arrays.set(arrays)
+def _witnessing() -> Iterator[Witness]:
+    from fedthorn.client_app.privacy_witness import Witness
+
+    witness = _witness.get(Witness())
+    token = _witness.set(witness)
     try:
-        yield arrays
+        yield witness
     finally:
-        _private_arrays.reset(token)
+        _witness.reset(token)
 
 
 @contextmanager

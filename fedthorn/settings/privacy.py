@@ -38,7 +38,7 @@ class SitePrivacy(Protection):
     account: Path | None = None
     """The file in which a site's spent epsilon is kept. Default: in ~/.local/state/fedthorn."""
     public: str = ""
-    """Metrics that may leave although they are lists, bytes or long texts, with commas between."""
+    """Metrics that may leave unprotected, with commas between: lists, or any under an epsilon."""
 
     @property
     def public_names(self) -> set[str]:

@@ -2,6 +2,10 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.client import NumPyClient
+from flwr.clientapp import ClientApp
+from flwr.common import Code, EvaluateIns, Parameters
+from flwr.compat.common import recorddict_compat as compat
 from torch.utils.data import TensorDataset
 
 from fedthorn.client_app.privacy import PrivacyMod, dp_sgd
@@ -112,3 +116,54 @@ def test_a_site_with_an_epsilon_sends_only_what_dp_sgd_trained(then):
     else:
         with pytest.raises(FedthornError, match="not as dp_sgd left it"):
             answer(start, client, site)
+
+
+@pytest.mark.parametrize("sent", ["last", "mean", "change", "plain", "half plain"])
+def test_a_site_with_an_epsilon_sends_only_gradients_that_dp_sgd_made(sent):
+    model = torch.nn.Linear(3, 2)
+    rows = TensorDataset(torch.arange(60.0).view(20, 3) / 60, torch.arange(20) % 2)
+    first, made = model.weight.detach().clone(), {}
+
+    def client(context):
+        optimizer, noisy = torch.optim.Adam(model.parameters()), []
+        with dp_sgd(model, optimizer, rows, context, batch_size=10, local_steps=3, rounds=1) as dp:
+            for batch in dp.batches:
+                train(model, dp.optimizer, [batch])
+                noisy.append(model.weight.grad.clone())
+        loss = torch.nn.functional.cross_entropy(model(rows.tensors[0]), rows.tensors[1])
+        (plain,) = torch.autograd.grad(loss, model.weight)
+        made.update(last=noisy[-1], mean=sum(noisy) / 3, plain=plain)
+        made.update({"change": (first - model.weight) / 0.001, "half plain": plain + noisy[-1]})
+        return {"gradient": arrays(weight=made[sent].detach())}
+
+    start, site = ArrayRecord(model.state_dict()), {"privacy-epsilon": 8}
+    if "plain" in sent:
+        with pytest.raises(FedthornError, match="not as dp_sgd left it"):
+            answer(start, client, site)
+    else:
+        found = answer(start, client, site)["gradient"]["weight"].numpy()
+        assert found.tolist() == made[sent].tolist()
+
+
+def test_a_site_with_an_epsilon_withholds_the_metrics_that_it_has_not_made_public(caplog):
+    metrics = {"num-examples": 20, "loss": 0.25, "correct": 17, "seconds": 1.5}
+    reply = {"metrics": MetricRecord(metrics), "about": ConfigRecord({"site": "Cork", "ill": True})}
+    site = {"privacy-epsilon": 8, "privacy-public": "seconds"}
+    sent = answer(arrays(w=np.zeros(2)), reply, site, "evaluate", public="loss")
+    expected = {"num-examples": 20, "loss": np.nan, "seconds": 1.5}
+    assert dict(sent["metrics"]) == pytest.approx(expected, nan_ok=True)
+    assert dict(sent["about"]) == {"site": "Cork"}
+    assert "withheld: correct, ill, loss." in caplog.text
+
+
+def test_the_older_api_still_reads_a_reply_whose_metrics_were_withheld():
+    class Site(NumPyClient):
+        def evaluate(self, parameters, config):
+            return 0.25, 20, {"accuracy": 0.85}
+
+    app = ClientApp(lambda context: Site().to_client(), mods=[PrivacyMod(epsilon=8)])
+    asked = compat.evaluateins_to_recorddict(EvaluateIns(Parameters([], ""), {}), True)
+    reply = app(Message(asked, 1, "evaluate"), context_of())
+    result = compat.recorddict_to_evaluateres(reply.content)
+    assert (result.status.code, result.num_examples) == (Code.OK, 20)
+    assert np.isnan([result.loss, result.metrics["accuracy"]]).all()
