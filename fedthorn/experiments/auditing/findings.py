@@ -48,6 +48,7 @@ OTHER_FIGURES = (
     "site_rows",
     "rounds",
     "steps",
+    "doubt",
 )
 
 
@@ -93,6 +94,7 @@ def examine(scenario: Scenario, columns: Sequence[str], role: Role) -> Finding:
         "site_rows": scenario.site_rows,
         "rounds": scenario.rounds,
         "steps": scenario.steps,
+        "doubt": doubts[0]["reason"] if doubts else None,
     }
     lines = [line for each in readings for line in each.lines]
     return Finding(_figures(found, questions), questions, single.trials, lines)

@@ -216,7 +216,10 @@ def gate(finding: Row, limit: float) -> str | None:
         answer["verdict"] == INCONCLUSIVE or answer.get("inconclusive_trials")
         for answer in questions.values()
     )
-    if finding["verdict"] == INCONCLUSIVE or (open_ended and finding["verdict"] != GUARANTEED):
+    # A guarantee stands in for a missing answer only if it is itself as tight as the limit.
+    bounded = finding["verdict"] == GUARANTEED and finding["allowed_tpr"] - FALSE_POSITIVES <= limit
+    # A small leak outranks a doubt in the verdict, but does not settle it.
+    if finding["verdict"] == INCONCLUSIVE or finding["doubt"] or (open_ended and not bounded):
         return "the audit is inconclusive"
     return None
 

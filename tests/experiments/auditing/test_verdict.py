@@ -40,7 +40,8 @@ def finding(rows=None, epsilon=None, **answers):
     rows = (rows or judge_rows(trials([0.0, 0.0]))) | {"combined_rounds": 0}
     quiet = judge_rate(Rate(0.5, 0.4, 0.6, 0.5, 100, 0.5))
     questions = {"rows": rows, "membership": quiet, "attribute": quiet, "rare": quiet} | answers
-    return rows | overall(questions.values(), epsilon) | {"questions": questions}
+    rest = {"questions": questions, "doubt": None, "allowed_tpr": 0.01 * np.exp(epsilon or 0)}
+    return rows | overall(questions.values(), epsilon) | rest
 
 
 @pytest.mark.parametrize(
@@ -145,6 +146,19 @@ def test_inconclusive_trials_hide_no_leak_and_pass_no_gate():
         5,
     )
     assert gate(finding(small), 0.05) == "the audit is inconclusive"
+
+
+def test_a_small_leak_does_not_carry_a_doubted_audit_through_the_gate():
+    small = finding(judge_rows(trials([0.04, 0.04])))
+    assert (small["verdict"], gate(small, 0.05)) == ("partly-exposed", None)
+    assert gate(small | {"doubt": "Training overflowed."}, 0.05) == "the audit is inconclusive"
+
+
+def test_only_a_budget_as_tight_as_the_limit_stands_in_for_an_answer():
+    # At 1% false positives, ε = 1 allows 2.7% of members to be found, and ε = 3 allows 20%.
+    tight, loose = (finding(epsilon=each, rare=unanswered("why")) for each in (1.0, 3.0))
+    assert gate(tight, 0.05) is None
+    assert gate(loose, 0.05) == "the audit is inconclusive"
 
 
 def test_members_may_stand_out_only_in_the_curve_as_a_whole():
