@@ -172,7 +172,8 @@ class Legacy(FedAvg):
                 loss, summary = super().aggregate_evaluate(server_round, results, failures)
         elif self.accept_failures or not failures:
             by_node = {_node(client): result for client, result in results}
-            reported = self._reported(by_node, {})
+            claims = {node: result.num_examples for node, result in by_node.items()}
+            reported = self._reported(by_node, self._defended.site_registry.credible(claims))
             loss = cast(float | None, reported.average().get(LOSS))
             summary = self._summary(self.evaluate_metrics_aggregation_fn, by_node, reported)
         self._defended.record_metrics(server_round, "evaluate", {"loss": loss, **summary})

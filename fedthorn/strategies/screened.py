@@ -259,7 +259,8 @@ class Screened(FedAvg):
             contents, dropped = records.by_node(replies)
             counts, faults = records.read_counts(contents, self.weighted_by_key)
             self._log(WARNING, server_round, "left out of evaluation", dropped | faults)
-            reported = Reported(contents, counts, self.weighted_by_key)
+            credible = self.site_registry.credible(counts)
+            reported = Reported(contents, counts, self.weighted_by_key, credible)
             averages = self._average(reported, self.evaluate_metrics_aggr_fn)
         else:
             with self.surviving("FedAvg's average of the evaluations"):

@@ -73,6 +73,10 @@ class Sites:
         )
         return {node: rows for node, rows in found if rows is not None}
 
+    def credible(self, claims: Mapping[int, float]) -> dict[int, float]:
+        """The claims, as of rows to evaluate on, that are within the operator's counts."""
+        return {n: claims[n] for n, rows in self.vouched(claims).items() if 0 < claims[n] <= rows}
+
     def check(self, nodes: Collection[int]) -> None:
         """Refuse sizes that fit none of these nodes or the registered ones, and warn of a few."""
         known = {*nodes, *self._registered}

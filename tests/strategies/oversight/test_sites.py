@@ -42,6 +42,13 @@ def test_vouched_counts_replace_claims_by_id_or_by_a_name_that_the_node_did_not_
     assert result.train_metrics_clientapp[2]["loss"] == pytest.approx(7 / 100)
 
 
+@pytest.mark.parametrize(("rows", "loss"), [(10**9, 1), (10**8, 0)])
+def test_a_vast_site_counts_in_the_evaluation_if_its_size_is_vouched_for(rows, loss):
+    strategy = Median(sizes={1: rows})
+    result = strategy.start(LocalGrid(lying, [1, 3, 5]), record(initial()), 1)
+    assert result.evaluate_metrics_clientapp[1]["loss"] == pytest.approx(loss)
+
+
 def test_sizes_under_partition_ids_are_refused_before_training():
     asked = []
     with pytest.raises(FedthornError, match="not from partition ids"):
