@@ -93,7 +93,7 @@ class Progress:
                 state.get("written", {}).get("data", self._data) == self._data
                 and _shapes(state["model"]) == _shapes(model),
                 "the task's data, or the model's shape, is not what this run began with: resume "
-                "it with the same files and code",
+                f"it with the same files and code{self._release_hint()}",
             )
             tables = {name: self._rows_until(state["round"], name) for name in TABLES}
             self._count(*tables.values())
@@ -105,6 +105,11 @@ class Progress:
         for name, rows in tables.items():
             self.folder.rewrite(name, list(rows[0]), rows)
         return state
+
+    def _release_hint(self) -> str:
+        begun = self.folder.versions.get("fedthorn", __version__)
+        hint = f", and with fedthorn {begun}, since {__version__} may read a table differently"
+        return hint if begun != __version__ else ""
 
     def _rows_until(self, round: int, table: str) -> list[dict[str, str]]:
         rows = [row for row in run_files.table(self.folder, table) if int(row["round"]) <= round]

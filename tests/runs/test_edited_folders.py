@@ -100,6 +100,8 @@ def test_a_run_is_not_resumed_with_another_network(cut, monkeypatch):
     mlp = models.mlp
     monkeypatch.setattr(models, "mlp", lambda shape, classes, hidden: mlp(shape, classes, "7"))
     assert_refused(cut, "data, or the model's shape, is not what this run began with")
+    monkeypatch.setattr("fedthorn.runs.progress.__version__", "9.0")
+    assert_refused(cut, r"with fedthorn 0\..*, since 9.0 may read a table differently")
 
 
 def test_edited_settings_are_refused(cut, whole):
