@@ -100,6 +100,13 @@ class Updates:
             return self._rows[row] * self._mix[row].item()
         return self._mix[row].to(self._rows) @ self._rows
 
+    def part(self, row: int, layer: Layer) -> Tensor:
+        """One layer of one update, in the layer's shape, to read."""
+        if self._mix is not None and self._mix.ndim == 2:
+            return self.columns(layer.span)[row].view(layer.shape)
+        part = self._rows[row : row + 1, layer.span][0].view(layer.shape)
+        return part if self._mix is None else part * self._mix[row].item()
+
     def spans(self, layer: Layer | None = None, *, copying: bool = True) -> list[slice]:
         """The coordinates of one layer, or of all, in blocks: wider if they are only read."""
         start, stop = (0, self.layout.size) if layer is None else (layer.start, layer.stop)

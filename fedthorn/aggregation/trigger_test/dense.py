@@ -6,6 +6,7 @@ from itertools import pairwise, takewhile
 
 from torch import Tensor
 
+from fedthorn.aggregation.updates import Updates
 from fedthorn.core.layout import Layer, Layout
 
 
@@ -29,6 +30,11 @@ class Dense:
     def matrix(self, flat: Tensor) -> Tensor:
         """A view of this layer's weights in a flat vector, as outputs × inputs."""
         matrix = flat[self.weight.span].view(self.weight.shape)
+        return matrix.T if self.inputs_first else matrix
+
+    def read(self, updates: Updates, row: int) -> Tensor:
+        """The same of one update, without making the rest of it."""
+        matrix = updates.part(row, self.weight)
         return matrix.T if self.inputs_first else matrix
 
 

@@ -96,11 +96,15 @@ class TriggerTest(Stateful):
     def parts(self) -> Sequence[Stateful]:
         return (self.record,)
 
-    def examine(self, updates: Updates) -> Findings:
+    def examine(self, updates: Updates, among: Tensor | None = None) -> Findings:
+        """Judge the clients in the mask `among`, by default all, against each other.
+
+        Leave out any that are already accused: a reversed update seems to hold every class.
+        """
         n = len(updates)
         scores, reasons, withheld = torch.zeros(n, dtype=torch.float64), [""] * n, {}
         layers = dense_layers(updates.layout)
-        layer, active = _first_trained(layers, updates)
+        layer, active = _first_trained(layers, updates, among)
         if layer is None:
             return Findings(reasons, scores)
         self.directions = [each.cpu() for each in self.directions if len(each) == layer.inputs]
@@ -114,7 +118,7 @@ class TriggerTest(Stateful):
                 if scores[row] >= 1:
                     reasons[row] = SHARED if direction.any() else ALONE
                 elif direction.any():
-                    matrix = layer.matrix(updates.row(row))
+                    matrix = layer.read(updates, row)
                     output = unit(matrix @ direction.to(matrix))
                     withheld[row] = output, output @ matrix
         return Findings(reasons, scores, layer, withheld)
@@ -196,11 +200,14 @@ def _gaps(responses: Tensor, loud: Tensor) -> Tensor:
     return (energy[:, :-1] / energy[:, 1:] * enough[:, :-1])[:, :minority].amax(1)
 
 
-def _first_trained(layers: Sequence[Dense], updates: Updates) -> tuple[Dense | None, Tensor]:
+def _first_trained(
+    layers: Sequence[Dense], updates: Updates, among: Tensor | None
+) -> tuple[Dense | None, Tensor]:
     """The first dense layer that most of the clients who trained have moved, and their rows."""
 
     def movers(layer: Dense) -> Tensor:
-        return updates.columns(layer.bias.span).any(1).nonzero().flatten().cpu()
+        moved = updates.columns(layer.bias.span).any(1).cpu()
+        return (moved if among is None else moved & among).nonzero().flatten()
 
     needed = max(FEWEST_CLIENTS, len(movers(layers[-1])) // 2 + 1) if layers else 0
     for layer in layers:
@@ -213,6 +220,6 @@ def _first_trained(layers: Sequence[Dense], updates: Updates) -> tuple[Dense | N
 def _sample(updates: Updates, rows: Tensor, layer: Dense, outputs: Tensor) -> tuple[Tensor, Tensor]:
     """Some outputs' weights, at unit length, and biases, of some clients' updates, on the CPU."""
     clients, outputs = rows.tolist(), outputs.to(updates.device)
-    weights = torch.stack([layer.matrix(updates.row(row))[outputs] for row in clients])
+    weights = torch.stack([layer.read(updates, row)[outputs] for row in clients])
     biases = updates.columns(layer.bias.span)[clients][:, outputs]
     return evidence.unit_matrices(weights.cpu()), biases.cpu()

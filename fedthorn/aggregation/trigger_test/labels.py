@@ -62,7 +62,7 @@ class LabelRecord(Stateful):
         self, updates: Updates, rows: Sequence[int], heads: Sequence[Dense], much: float
     ) -> Labels:
         """`much` is a share of the energy of the client's largest rise."""
-        moves = zip(*(_moves(updates.row(row), heads) for row in rows), strict=True)
+        moves = zip(*(_moves(updates, row, heads) for row in rows), strict=True)
         pushes, rises, features = (torch.stack(each).cpu() for each in moves)
         mean = unit(unit(features).sum(0))
         rectified = mean.clamp(max=0).square().sum() < much**2
@@ -79,11 +79,11 @@ class LabelRecord(Stateful):
         return Labels(unit(pushes), held, rectified & (rises > much * largest), single)
 
 
-def _moves(update: Tensor, heads: Sequence[Dense]) -> tuple[Tensor, Tensor, Tensor]:
+def _moves(updates: Updates, row: int, heads: Sequence[Dense]) -> tuple[Tensor, Tensor, Tensor]:
     """Each class's bias update, the energy of its weights' rises, and ΔWᵀΔb, which lies along the
     mean of the features that the layer reads."""
-    biases = torch.cat([update[head.bias.span] for head in heads])
-    weights = torch.cat([head.matrix(update)[:, :FEATURES] for head in heads])
+    biases = torch.cat([updates.part(row, head.bias) for head in heads])
+    weights = torch.cat([head.read(updates, row)[:, :FEATURES] for head in heads])
     if len(biases) == 1:  # a single output stands for two classes
         biases, weights = torch.cat([biases, -biases]), torch.cat([weights, -weights])
     return biases, weights.relu().square().sum(1), biases @ weights

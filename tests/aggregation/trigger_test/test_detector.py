@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedthorn.aggregation import Updates, build_defense
+from fedthorn.aggregation import Updates, build_defense, streamed
 from fedthorn.aggregation.trigger_test import TriggerTest, detector
 from fedthorn.aggregation.trigger_test.dense import dense_layers, output_layers
 from fedthorn.aggregation.trigger_test.stage import TriggerFilter
@@ -193,3 +193,22 @@ def test_the_stage_gives_the_tests_reason():
     stage = TriggerFilter().seed(0)
     assert stage.apply(Sites(10).poison([0]).updates()).clients == tuple(range(1, 10))
     assert stage.removed == {0: detector.ALONE}
+
+
+def test_clients_outside_the_mask_are_neither_judged_nor_witnesses():
+    updates = Sites(12).poison([0, 11]).updates()
+    findings = TriggerTest().seed(0).examine(updates, among=torch.arange(12) < 10)
+    without = examine(updates.select(range(10)))
+    assert named(findings) == [0] and findings.scores.tolist() == [*without.scores.tolist(), 0, 0]
+
+
+def test_streamed_and_clipped_updates_are_read_alike(monkeypatch):
+    monkeypatch.setattr(streamed, "MOST_HELD", 0)
+    held = Sites(12).poison([0, 1]).updates()
+    trained = {
+        row: {name: array.numpy() for name, array in held.layout.add(held.model, update).items()}
+        for row, update in enumerate(held.values)
+    }
+    expected = pytest.approx(examine(held).scores.tolist(), abs=1e-2)
+    for updates in (streamed.subtracted(trained, held.model), held.clipped(0.01)):
+        assert examine(updates).scores.tolist() == expected
