@@ -200,3 +200,11 @@ def test_limits_are_refused_before_any_row_is_parsed(read, monkeypatch):
     monkeypatch.setattr(files, "MAX_BYTES", 10)
     with pytest.raises(FedthornError, match="more than the limit"):
         read(text_of())
+
+
+def test_a_column_of_bytes_is_named_and_can_be_ignored(tmp_path):
+    path = tmp_path / "scans.parquet"
+    pd.DataFrame(ROWS, columns=HEADER).assign(scan=[b"\xff\xd8", b"\xfe"] * 2).to_parquet(path)
+    with pytest.raises(FedthornError, match="column 'scan' holds bytes"):
+        read_table(path, TableOptions(label="outcome"))
+    assert len(read_table(path, TableOptions.of({"label": "outcome", "ignore": "scan"}))) == 4

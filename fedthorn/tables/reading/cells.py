@@ -66,7 +66,12 @@ class Cells:
                 "split it into columns, or leave it out with --ignore"
             ) from None
         objects = pd.Series(distinct.astype(object), dtype=object)
-        text = objects.astype("string").fillna("").str.normalize("NFKC")
+        try:
+            text = objects.astype("string").fillna("").str.normalize("NFKC")
+        except UnicodeError:
+            raise FedthornError(
+                f"column {name!r} holds bytes that are not text: leave it out with --ignore"
+            ) from None
         text = text.str.replace(INVISIBLE, "", regex=True).str.strip()
         native = objects.where(objects.map(_is_number)).to_numpy(np.float64, na_value=np.nan)
         if str(values.dtype).lower() == "float32":  # so that 0.1 keeps its one decimal
