@@ -34,7 +34,7 @@ PRIVATE = """\
 import torch
 from fedthorn.client_app.privacy import dp_sgd
 
-# In your client's train function:
+# In your client's train function. Reply with the weights alone: epsilon covers no loss or score.
 optimizer = {optimizer}
 with dp_sgd(
     model, optimizer, dataset, context,

@@ -33,6 +33,7 @@ RARE_SHARE, RARE_COUNT = 0.01, 3
 """A level is rare below this share, or if a site is expected to hold fewer rows with it."""
 NO_SIGNAL = "The model has no dense layer with a finite, non-zero update for the attack to read."
 NO_WEIGHTS = "The attack needs weights of its own for each level: one-hot inputs or embeddings."
+TOO_FEW = "The attack on rare values was never wrong, but they are too few to rule out luck."
 
 
 def membership(scenario: Scenario, baselines: bool) -> Answer:
@@ -108,6 +109,8 @@ def rare(scenario: Scenario) -> Answer:
     labels = int(tested[len(tested) - len(cohorts.members.classes) :].sum())
     if not verdict.leaks(answer) and (chosen & ~tested)[: _levels(cohorts.members)].any():
         return verdict.unanswered(NO_WEIGHTS)
+    if not (verdict.leaks(answer) or transcripts[0].noise) and answer["share"] == 1:
+        answer |= {"verdict": verdict.INCONCLUSIVE, "reason": TOO_FEW}
     return answer | {"levels": int(tested.sum()) - labels, "labels": labels, "sites": len(sites)}
 
 

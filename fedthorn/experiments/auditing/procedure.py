@@ -39,8 +39,7 @@ def audit_simulation(subject: Subject, watcher: Watcher) -> OutputFolder:
     audit = _Audit(subject.table, first, subject.stated() | resolved, watcher)
     audit.planned = len(stated) + USUAL_MITIGATIONS * settings.mitigate
     audit.state(stated)
-    # No leak can be shown to have stopped where none could have been seen.
-    if audit.findings[0]["verdict"] != verdict.INCONCLUSIVE:
+    if not verdict.blind(audit.findings[0]):
         size = median(norm for norm in first.update_norms if norm < math.inf)
         entries = sum(weight.numel() for weight in first.network.weights)
         tried = mitigations(subject, stated[0][0], first, size / math.sqrt(entries))

@@ -52,6 +52,7 @@ NO_TRACE = (
     "These updates show no trace of this table, though no protection was stated. Check the table, "
     "the schema, --client and --label-order."
 )
+CUT_SHORT = "The recording ended before the training did, and later rounds may leak more."
 TOO_LARGE = f"Rows are read only from updates of at most {MOST_READ:,}."
 
 
@@ -113,8 +114,9 @@ class Recorded(Scenario):
 
     def doubt(self, members_found: bool) -> str | None:
         """Unprotected updates show their members, unless the table or its labels are not theirs."""
-        expected = members_found or self.training.distorted
-        return super().doubt(members_found) if expected else NO_TRACE
+        if not (members_found or self.training.distorted):
+            return NO_TRACE
+        return CUT_SHORT if self.recording.stopped else super().doubt(members_found)
 
     def stated(self) -> dict[str, Any]:
         resolved = {"learning-rate": self.settings.rate, "rounds": self.rounds, "sites": None}

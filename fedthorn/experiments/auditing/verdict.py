@@ -172,6 +172,13 @@ def overall(answers: Iterable[Row], epsilon: float | None = None) -> dict[str, A
     return {"verdict": worst["verdict"], "reason": worst["reason"]}
 
 
+def blind(finding: Row) -> bool:
+    """Whether no leak could have been seen, so that no mitigation could be shown to stop one."""
+    answers = (finding["questions"][name] for name in ("rows", "membership", "attribute"))
+    unseen = finding["doubt"] or any(answer["verdict"] == INCONCLUSIVE for answer in answers)
+    return finding["verdict"] == INCONCLUSIVE and bool(unseen)
+
+
 def useful(finding: Row, majority: float) -> bool:
     """Whether the model is better than one answer for everyone."""
     return finding["accuracy"] is not None and finding["accuracy"] > majority + NOTICEABLE

@@ -217,6 +217,15 @@ def test_a_zero_update_is_inconclusive_and_fails_the_gate(tmp_path, how):
     assert "Inconclusive" in folder.report.read_text("utf-8")
 
 
+def test_an_attack_that_is_never_wrong_on_too_few_rare_values_has_not_failed(tmp_path):
+    frame = people()
+    frame.loc[:1, "job"] = "astronaut"
+    settings = QUICK | {"sensitive": "ill", "mitigate": False, "site_rows": 64, "local_steps": 8}
+    (finding,) = audit(frame, "ill", out=tmp_path, **settings).summary["findings"]
+    rare = finding["questions"]["rare"]
+    assert (rare["verdict"], rare["share"], rare["cases"]) == ("inconclusive", 1, 2)
+
+
 class Blind(nn.Linear):
     def forward(self, inputs):
         return super().forward(0 * inputs)

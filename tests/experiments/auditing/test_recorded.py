@@ -83,6 +83,14 @@ def test_rows_that_the_site_never_had_are_not_found(tmp_path):
     assert "no trace of this table" in summary["reason"]
 
 
+def test_a_recording_that_was_cut_short_passes_no_gate(tmp_path):
+    given = {"model": network, "encoder": ENCODER, "out": tmp_path / "out", "fail_above": 1}
+    given |= {"recording": record(tmp_path / "short", clients=[21], megabytes=0.05)}
+    summary = audit(TABLE[SHARDS[21]], "ill", **given, **QUICK).summary
+    assert "ended before the training did" in summary["findings"][0]["doubt"]
+    assert summary["failure"] == "the audit is inconclusive"
+
+
 def test_a_table_that_fits_several_clients_needs_one_named(captures, tmp_path):
     given = {"model": network, "encoder": ENCODER, "recording": captures, "out": tmp_path / "out"}
     with pytest.raises(FedthornError, match=r"--client.*22 \(40 rows\)"):

@@ -7,6 +7,7 @@ import pytest
 from fedthorn.experiments.auditing.verdict import (
     ColumnLeak,
     Scatter,
+    blind,
     gate,
     judge_membership,
     judge_rate,
@@ -159,6 +160,11 @@ def test_only_a_budget_as_tight_as_the_limit_stands_in_for_an_answer():
     tight, loose = (finding(epsilon=each, rare=unanswered("why")) for each in (1.0, 3.0))
     assert gate(tight, 0.05) is None
     assert gate(loose, 0.05) == "the audit is inconclusive"
+
+
+def test_mitigations_are_still_tried_if_only_the_rare_values_are_left_open():
+    assert not blind(finding(rare=unanswered("why")))
+    assert blind(finding(membership=unanswered("why")))
 
 
 def test_members_may_stand_out_only_in_the_curve_as_a_whole():
