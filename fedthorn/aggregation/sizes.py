@@ -25,13 +25,14 @@ def weighted_median(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def ceiling(logs: Tensor, limit: float) -> Tensor:
-    """log of max(limit·median, median³ / lower quartile²).
+    """median + max(log limit, twice the distance to the nearer quartile).
 
-    Sizes may reach as far above the median as they reach below it. A minority that claims a
-    great deal moves neither the median nor the lower quartile far.
+    Sizes may reach as far above the median as they reach on both sides of it. A minority can
+    drag one quartile away, but not both.
     """
     median = middle(logs)
-    return median + (2 * (median - logs.quantile(0.25))).clamp(min=math.log(limit))
+    spread = torch.minimum(median - logs.quantile(0.25), logs.quantile(0.75) - median)
+    return median + (2 * spread).clamp(min=math.log(limit))
 
 
 def excess_length(counts: Tensor, lengths: Tensor, usual: Tensor | slice = slice(None)) -> Tensor:

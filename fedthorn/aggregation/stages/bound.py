@@ -18,8 +18,8 @@ class Bound(Stage):
     Of two middle values the lower is taken, so that half of a round cannot raise a limit.
 
     That would cut a large site twice where sites are few and unequal. So under 16 clients, counts
-    may reach as far above the median as they do below it, and a norm is compared with the usual
-    one for its count. A count that the operator vouches for is never cut.
+    may reach as far as the others' spread bears out, and a norm is compared with the usual one for
+    such a count. A count that the operator vouches for is never cut.
     """
 
     def __init__(self, norm: float = NORM_LIMIT, count: float = COUNT_LIMIT) -> None:
@@ -29,14 +29,14 @@ class Bound(Stage):
 
     def apply(self, updates: Updates) -> Updates:
         norms, claims = updates.norms(), updates.counts
-        usual, counts = norms.median(), cap_counts(claims, self.count)
-        few = 2 < len(updates) < sizes.MANY
-        if few:
-            counts = counts.maximum(claims.minimum(sizes.ceiling(claims.log(), 1).exp()))
-        counts = claims.where(updates.vouched, counts)
-        if (few or updates.vouched.any()) and norms.all():
-            fitted = norms / sizes.excess_length(counts.log(), norms.log()).exp()
-            usual = torch.maximum(usual, fitted)
+        usual, few = norms.median(), 2 < len(updates) < sizes.MANY
+        most = sizes.ceiling(claims.log(), 1).exp() if few else claims.median()
+        borne_out = claims.where(updates.vouched, claims.minimum(most))
+        if (few or updates.vouched.any()) and usual > 0:
+            trained = norms > 0
+            excess = sizes.excess_length(borne_out.log(), (norms / usual).log(), trained).exp()
+            usual = torch.maximum(usual, (norms / excess).where(trained, 0.0))
+        counts = cap_counts(claims, self.count).maximum(borne_out)
         clipped = updates.clipped(self.norm * usual)
         clipped.counts = counts
         return clipped

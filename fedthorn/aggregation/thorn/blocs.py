@@ -24,7 +24,7 @@ def exposure(g: Geometry, round: int) -> Tensor:
     limit would only upset it. So they apply to a fresh sample, and to an update that is a surprise.
     """
     turnover = (g.records.last_round != round - 1).double().mean()
-    return (g.above_usual(g.surprise) / OPPOSITION).maximum(turnover).clamp(0, 1)
+    return (g.above_usual(g.surprise) / OPPOSITION).maximum(2 * turnover).clamp(0, 1)
 
 
 def running_oddness(g: Geometry, measures: Tensor) -> Tensor:
@@ -40,7 +40,7 @@ def running_oddness(g: Geometry, measures: Tensor) -> Tensor:
 
 
 def measures(g: Geometry) -> Tensor:
-    """Sign discord, pull against the trusted mean, unexplained backing, and surprise.
+    """Sign discord, surprise, unexplained backing, pull against the mean, and twinship.
 
     Honest clients who pull together are closely tied to the others, for or against. Colluders who
     mask a common push with noise have weight behind their direction, but no such ties.
@@ -51,7 +51,9 @@ def measures(g: Geometry) -> Tensor:
     pull = sizes.clamp(max=math.log(LIMIT)).sum(0).exp()
     backing = g.cosines.clamp(min=0) @ pull / g.cosines.square().sum(1).clamp(min=1)
     against_mean = (say - g.cosines @ say) / say.sum()
-    return torch.stack([-g.sign_support, against_mean, backing.clamp(min=TINY).log(), g.surprise])
+    twinship = g.cosines.topk(g.n // 6 + 1).values[:, -1].clamp(-0.99, 0.99).atanh()
+    unexplained = backing.clamp(min=TINY).log()
+    return torch.stack([-g.sign_support, g.surprise, unexplained, against_mean, twinship])
 
 
 def doubt(oddness: Tensor) -> Tensor:

@@ -46,11 +46,14 @@ def opposition(g: Geometry, distress: float) -> Tensor:
 def undoing(g: Geometry, progress: Tensor) -> Tensor:
     """The part of an update that lies against the sum of all steps, in usual lengths.
 
-    Skew excuses only what the client has done all along. One that a majority sides with is
-    mending the model, not undoing it.
+    Skew excuses only what the client has done all along. Once it is left out, skew excuses it so
+    far as its update has grown, or the others' uneven lengths show that they are skewed too. One
+    that a majority sides with is mending the model, not undoing it.
     """
     before = g.above_usual(-g.records.signature @ unit(folded(progress)))
-    excuse = before.clamp(0, g.skew).where(~(g.new | g.held), g.skew)
+    excuse = before.clamp(0, g.skew).where(~g.new, g.skew)
+    unevenness = (SPREADS * middle(g.excess_length[g.usual].log().abs())).square()
+    excuse = excuse.where(~g.held, g.skew * (g.excess_length - 1).maximum(unevenness).clamp(0, 1))
     against = -g.units @ unit(progress) * g.excess_length
     return _standing(g, against, UNDOING, excuse) * (g.held | (g.support <= middle(g.support)))
 
@@ -102,7 +105,7 @@ def copies(g: Geometry, flagged: Tensor) -> Tensor:
     same = g.cosines > 1 + ROUNDING - middle(1 - g.support) / COPY
     oddness = (g.lengths - g.median_length).abs() + (g.counts - g.median_count).abs()
     ranks = (SPREADS * flagged + g.surprise + NOISE * oddness).argsort(stable=True).argsort()
-    return (same & (ranks < ranks[:, None])).any(1)
+    return (same & (ranks < ranks[:, None])).any(1) & (g.chance < OPPOSITION)
 
 
 def _standing(g: Geometry, values: Tensor, floor: float, excuse: Tensor | float) -> Tensor:

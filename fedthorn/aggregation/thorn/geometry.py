@@ -73,7 +73,9 @@ class Geometry:
             return ceiling
         borne_out = math.log(LIMIT) + 2 * (self.lengths - self.median_length)
         borne_out = self.median_count + borne_out.clamp(max=2 * math.log(GROSS))
-        return borne_out.maximum(ceiling).where(self.supported(), ceiling)
+        believed = self.claims.minimum(borne_out.maximum(ceiling).where(self.supported(), ceiling))
+        smaller = self.claims <= self.claims[:, None]  # a larger site is believed at least as far
+        return believed.where(smaller, -math.inf).amax(1).where(self.supported(), believed)
 
 
 def unit(vectors: Tensor) -> Tensor:

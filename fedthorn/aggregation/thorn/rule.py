@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedthorn.aggregation.base import Defense, Verdict
-from fedthorn.aggregation.sizes import middle, weighted_median
+from fedthorn.aggregation.sizes import middle
 from fedthorn.aggregation.thorn import blocs, evidence
 from fedthorn.aggregation.thorn.constants import LIMIT, MEMORY, NOISE, OPPOSITION, SKEW, SPREADS
 from fedthorn.aggregation.thorn.geometry import Geometry
@@ -28,7 +28,7 @@ HELD = "it was flagged in an earlier round, and has not yet cleared itself"
 COPIED = "its update is a copy of another client's, which has the one vote"
 CLAIMS = "it claims more data than the other clients' sizes and its own update bear out"
 SUSPECT = "it is close to being flagged"
-UNSUPPORTED = "no majority agrees with it, so it counts for at most half as much as the rest"
+UNSUPPORTED = "no majority agrees with it, so it may pull only half as hard as the rest"
 DOUBTED = "it has stood out for several rounds, and shares one vote with others that have"
 CROWDED = "its direction has far more weight behind it than is usual in this round"
 SHORTENED = "its update is longer than its sample count accounts for, and was shortened"
@@ -84,7 +84,8 @@ class Thorn(Defense):
         g = Geometry(updates, rows, self.archive.read(clients), self.key)
 
         scores, charges = self.weigh_evidence(g, evidence.odd_statistics(updates.buffers, rows))
-        triggers = self.trigger_test.examine(updates)
+        cleared = torch.zeros(n, dtype=torch.bool).index_put((rows,), scores < 1)
+        triggers = self.trigger_test.examine(updates, among=cleared)
         charges = [
             triggers.reasons[row] or own for row, own in zip(rows.tolist(), charges, strict=True)
         ]
@@ -158,7 +159,8 @@ class Thorn(Defense):
             return g.claims.exp() * ~flagged * _product(cuts)
 
         if not g.many:
-            return cuts | {UNSUPPORTED: self.hold_to_a_third(g, weights())}, shortening
+            pull = weights() * shortening * g.lengths.exp()
+            return cuts | {UNSUPPORTED: self.hold_to_a_third(g, pull)}, shortening
         exposure = self.exposure(g)
         g.records.oddness = blocs.running_oddness(g, self.measures(g))
         g.records.doubt = doubt = blocs.doubt(g.records.oddness) * exposure
@@ -168,14 +170,14 @@ class Thorn(Defense):
         cuts[CROWDED] = self.thin(g, weights() * shortening * g.sketches.norm(dim=1)) ** exposure
         return cuts, shortening
 
-    def hold_to_a_third(self, g: Geometry, weights: Tensor) -> Tensor:
+    def hold_to_a_third(self, g: Geometry, pull: Tensor) -> Tensor:
         """A site that a majority does not side with may not rule the model, however large it is.
 
         With two classes that is any site whose share of them is unusual, so the rule is off.
         """
         typical = middle(g.support)
         apart = ~g.supported() & (typical - g.support > SKEW * OPPOSITION + SPREADS * g.skew)
-        most = ((weights.sum() - weights) / (2 * weights)).clamp(NOISE**2, 1)
+        most = ((pull.sum() - pull) / (2 * pull)).clamp(NOISE**2, 1)
         return most.where(apart & (typical > 0), 1.0)
 
     def exposure(self, g: Geometry) -> Tensor:
@@ -199,12 +201,6 @@ class Thorn(Defense):
         records.signature = sent.lerp(records.signature, kept[:, None])
         records.score, records.last_round = scores, torch.full_like(scores, self.rounds)
         self.archive.write(clients, records)
-
-    def merge_statistic(self, sent: Tensor, verdict: Verdict) -> Tensor:
-        """The weighted median: near FedAvg's mean, but out of a minority's reach."""
-        if verdict.weights is None or not sent.is_floating_point():
-            return super().merge_statistic(sent, verdict)
-        return weighted_median(sent.movedim(0, -1), verdict.weights.to(sent.device))[..., 0]
 
 
 def _product(cuts: Mapping[str, Tensor]) -> Tensor:

@@ -58,7 +58,10 @@ def _layer_scales(updates: Updates) -> Tensor:
     voices = (sizes / FULL_VOICE).clamp(max=1).sqrt()
     norms = torch.stack([updates.norms(layer) for layer in layers])
     shares = (norms / updates.norms().clamp(min=TINY)).square().mean(1).sqrt()
-    return torch.stack([(voices / shares).where(shares > TINY, 0.0), voices / sizes.sqrt()])
+    # Signs in a layer that few train, such as a task's head, would set those few apart.
+    common = 2 * (norms > 0).sum(1) > (updates.norms() > 0).sum()
+    of_values = (voices / shares).where(shares > TINY, 0.0)
+    return torch.stack([of_values, common * voices / sizes.sqrt()])
 
 
 def _folded(block: Tensor) -> Tensor:
