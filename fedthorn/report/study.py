@@ -82,9 +82,13 @@ def _charts(points: Sequence[Row], x_label: str) -> list[Markup]:
 
 
 def _membership(points: Sequence[Row], x_label: str) -> Markup:
-    figures = ("x", "membership_tpr", "membership_tpr_interval")
     lines = [
-        Series(key["setting"], *([point[name] for point in own] for name in figures))
+        Series(
+            key["setting"],
+            [point["x"] for point in own],
+            [point["membership_tpr"] for point in own],
+            [point["membership_tpr_interval"] for point in own],
+        )
         for key, own in grouped(points, "setting")
     ]
     note = "With 1% of non-members wrongly named, so guessing finds 1%."
