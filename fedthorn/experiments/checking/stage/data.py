@@ -77,7 +77,7 @@ class DataAttack:
         examples = Examples(saved["x"], saved["y"])
         self.task = Task(examples, examples, int(saved["classes"]), prepare=torch.clone)
         attacks = [coalition.attack for coalition in adversary.coalitions]
-        for kind in map(type, attacks):
+        for kind in (type(attack) for attack in attacks):
             require(kind.finish is Attack.finish, STEERS_TRAINING)
             require(kind.trigger in (Attack.trigger, TriggerAttack.trigger), OWN_TEST)
         triggered = adversary.trigger(examples.x, examples.y)
