@@ -33,7 +33,7 @@ class AuditSettings(Protection, TableOptions):
     local_steps: int | None = Field(None, ge=1)
     """Batches that a site draws in each round. Default: all its rows."""
     local_epochs: training.LocalEpochs | None = None
-    """Passes over those rows. Default: 1; without local-steps, one step is audited beside it."""
+    """Default: 1; without local-steps, one step is audited beside it."""
     optimizer: training.LocalOptimizer = "sgd"
     learning_rate: float | None = Field(None, ge=0)
     """The clients' learning rate. Default: 0.1, or 0.001 for Adam."""
@@ -42,7 +42,7 @@ class AuditSettings(Protection, TableOptions):
     encoding: Literal["one-hot", "binary", "ordinal", "target"] = "one-hot"
     """How categories become the network's inputs."""
     loss: training.LossName | None = None
-    """Default: cross-entropy, or mse for a numeric label. bce is for a model with a sigmoid."""
+    """Default: cross-entropy, or mse for a numeric label."""
     model: str = USUAL_MODEL
     """The network: mlp, linear, embeddings, or your own as package.module:name."""
     summed_clients: int = Field(1, ge=1)
@@ -60,7 +60,7 @@ class AuditSettings(Protection, TableOptions):
     sensitive: ColumnNames = None
     """The columns to infer of a known person. Default: the label and up to 15 others."""
     mitigate: bool = True
-    """Try larger batches, noise and three budgets of DP-SGD after the verdict. Default: yes."""
+    """Try larger batches, noise and three budgets of DP-SGD after the verdict."""
     full: bool = False
     """Try every mitigation."""
     trials: int | None = Field(None, ge=2, le=1000)
