@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedthorn.aggregation import Chain, Stage
+from fedthorn.aggregation import Chain, Defense, Stage, Verdict
 from fedthorn.aggregation.chain import chained
 from fedthorn.aggregation.kernels import linear
 from fedthorn.aggregation.rules.detectors.fedrola import FedRoLA
@@ -26,6 +26,23 @@ class Mix(Stage):
 class DropFirst(Stage):
     def apply(self, updates):
         return updates.select(range(1, len(updates)))
+
+
+class FlagsOneAndLimitsOne(Defense):
+    def aggregate(self, updates):
+        return Verdict(updates.mean(), None, ["guilty", "limited", ""], flags=[True, False, False])
+
+
+def test_a_reason_for_a_limit_does_not_become_a_flag_behind_a_stage_that_removes():
+    verdict = Chain([DropFirst()], FlagsOneAndLimitsOne()).aggregate(updates_of(np.eye(4)))
+    assert verdict.flagged == [True, True, False, False]
+    assert verdict.reasons == ["removed before the rule", "guilty", "limited", ""]
+
+
+def test_a_reason_for_a_limit_does_not_become_a_flag_behind_a_stage_that_mixes():
+    stage = Mix([0.5, 0.5, 0, 0], [0, 0, 1, 0], [0, 0, 0, 1])
+    verdict = Chain([stage], FlagsOneAndLimitsOne()).aggregate(updates_of(np.eye(4)))
+    assert verdict.flagged == [True, True, False, False]
 
 
 def test_weights_are_traced_through_uneven_mixtures():

@@ -82,8 +82,8 @@ def test_duplicates_zeros_and_tiny_rounds_give_a_sound_verdict(name, picks):
             assert verdict.weights.sum() <= 1 + 1e-9
 
 
-# FLTrust rescales, LASA sparsifies, and to FoolsGold and Thorn copies are the attack itself.
-@pytest.mark.parametrize("name", sorted(set(EVERY) - {"fltrust", "lasa", "foolsgold", "thorn"}))
+# FLTrust rescales, LASA sparsifies, and to FoolsGold copies are the attack itself.
+@pytest.mark.parametrize("name", sorted(set(EVERY) - {"fltrust", "lasa", "foolsgold"}))
 @pytest.mark.parametrize("n", [1, 2, 3, 8])
 def test_clients_who_agree_get_their_update(name, n):
     rows = make_rows(1).repeat(n, axis=0)

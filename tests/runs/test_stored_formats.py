@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import load_file
 
 from fedthorn import __version__
+from fedthorn.aggregation import sizes
 from fedthorn.errors import FedthornError
 from fedthorn.experiments import run, sweep
 from fedthorn.experiments.reconstruction.recordings import reconstruct_recording
@@ -41,7 +42,9 @@ def test_a_run_folder_opens_and_is_redrawn(stored, name, rounds):
     assert f"{accuracy:.1%}" in draw(folder).read_text("utf-8")
 
 
-def test_a_checkpoint_resumes_to_the_stored_whole_run(stored):
+def test_a_checkpoint_resumes_to_the_stored_whole_run(stored, monkeypatch):
+    if OutputFolder(stored / "run").versions["fedthorn"] == "0.1.0":
+        monkeypatch.setattr(sizes, "MANY", 0)  # its bound treated few clients as it did many
     played = []
     resumed = run(out=stored / "interrupted", resume=True, on_round=played.append)
     whole = OutputFolder(stored / "run")

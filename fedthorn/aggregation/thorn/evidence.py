@@ -55,7 +55,8 @@ def undoing(g: Geometry, progress: Tensor) -> Tensor:
     unevenness = (SPREADS * middle(g.excess_length[g.usual].log().abs())).square()
     excuse = excuse.where(~g.held, g.skew * (g.excess_length - 1).maximum(unevenness).clamp(0, 1))
     against = -g.units @ unit(progress) * g.excess_length
-    return _standing(g, against, UNDOING, excuse) * (g.held | (g.support <= middle(g.support)))
+    alone = g.support <= middle(g.support) + ROUNDING  # a pair often shares the median support
+    return _standing(g, against, UNDOING, excuse) * (g.held | alone)
 
 
 def running_sign_discord(g: Geometry) -> Tensor:

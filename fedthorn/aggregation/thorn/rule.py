@@ -89,7 +89,7 @@ class Thorn(Defense):
         charges = [
             triggers.reasons[row] or own for row, own in zip(rows.tolist(), charges, strict=True)
         ]
-        copied = self.find_copies(g, torch.tensor([bool(charge) for charge in charges]))
+        copied = evidence.copies(g, torch.tensor([bool(charge) for charge in charges]))
         charges = [own or COPIED * copy for own, copy in zip(charges, copied.tolist(), strict=True)]
         flagged = torch.tensor([bool(charge) for charge in charges])
         cuts, shortening = self.limit(g, scores, flagged)
@@ -145,9 +145,6 @@ class Thorn(Defense):
             for score, now, charge in named
         ]
 
-    def find_copies(self, g: Geometry, flagged: Tensor) -> Tensor:
-        return evidence.copies(g, flagged)
-
     def limit(
         self, g: Geometry, scores: Tensor, flagged: Tensor
     ) -> tuple[dict[str, Tensor], Tensor]:
@@ -161,13 +158,14 @@ class Thorn(Defense):
         if not g.many:
             pull = weights() * shortening * g.lengths.exp()
             return cuts | {UNSUPPORTED: self.hold_to_a_third(g, pull)}, shortening
-        exposure = self.exposure(g)
-        g.records.oddness = blocs.running_oddness(g, self.measures(g))
+        exposure = blocs.exposure(g, self.rounds)
+        g.records.oddness = blocs.running_oddness(g, blocs.measures(g))
         g.records.doubt = doubt = blocs.doubt(g.records.oddness) * exposure
         cuts[DOUBTED] = blocs.pooling(g, doubt)
         privilege = (g.lengths + shortening.log() - g.median_length).clamp(min=0)
         shortening = shortening * (-doubt * privilege).exp()
-        cuts[CROWDED] = self.thin(g, weights() * shortening * g.sketches.norm(dim=1)) ** exposure
+        pull = weights() * shortening * g.sketches.norm(dim=1)
+        cuts[CROWDED] = blocs.thinning(g, pull) ** exposure
         return cuts, shortening
 
     def hold_to_a_third(self, g: Geometry, pull: Tensor) -> Tensor:
@@ -179,15 +177,6 @@ class Thorn(Defense):
         apart = ~g.supported() & (typical - g.support > SKEW * OPPOSITION + SPREADS * g.skew)
         most = ((pull.sum() - pull) / (2 * pull)).clamp(NOISE**2, 1)
         return most.where(apart & (typical > 0), 1.0)
-
-    def exposure(self, g: Geometry) -> Tensor:
-        return blocs.exposure(g, self.rounds)
-
-    def measures(self, g: Geometry) -> Tensor:
-        return blocs.measures(g)
-
-    def thin(self, g: Geometry, pull: Tensor) -> Tensor:
-        return blocs.thinning(g, pull)
 
     def remember(
         self, clients: Sequence[int], g: Geometry, scores: Tensor, flagged: Tensor, factors: Tensor

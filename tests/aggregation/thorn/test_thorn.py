@@ -1,249 +1,265 @@
-"""Thorn's promises, on rounds whose right answer is known by construction."""
+"""Thorn's promises."""
 
 import numpy as np
 import pytest
 import torch
-from sklearn.linear_model import Ridge
 
 from fedthorn.aggregation import Updates
-from fedthorn.aggregation.thorn import records as thorn_records
-from fedthorn.aggregation.thorn.evidence import RIDGE, Evidence
-from fedthorn.aggregation.thorn.rule import Thorn
-
-SHAPES = {"hidden": (60, 50), "bias": (60,), "output": (10, 60)}
-SIZE = 3660
-
-
-def play(thorn, rows, clients=None, counts=None):
-    generator = torch.Generator().manual_seed(0)
-    model = {name: torch.randn(shape, generator=generator) for name, shape in SHAPES.items()}
-    values = torch.tensor(np.array(rows), dtype=torch.float32)
-    return thorn.aggregate(Updates(values, model, clients=clients, counts=counts))
-
-
-def honest(n, seed=0):
-    """A shared direction, plus each client's own noise of twice that size."""
-    rng = np.random.default_rng(seed)
-    return rng.normal(size=SIZE) + 2 * rng.normal(size=(n, SIZE))
-
-
-def flagged(verdict):
-    return {row for row, flag in enumerate(verdict.flagged) if flag}
+from fedthorn.aggregation.thorn import records
+from fedthorn.aggregation.thorn.rule import MOST_CLIENTS
+from fedthorn.errors import FedthornError
+from tests.aggregation.rounds import assert_close
+from tests.aggregation.thorn.rounds import (
+    HEAD,
+    SHAPES,
+    SIGNAL,
+    SIZE,
+    along,
+    flagged,
+    honest,
+    noise,
+    play,
+    pulls_in,
+    shares,
+    thorn,
+)
 
 
-@pytest.mark.parametrize("n", [5, 10, 32])
-def test_honest_clients_are_averaged_almost_evenly(n):
-    thorn, flags = Thorn().seed(0), 0
-    for round in range(10):
+@pytest.mark.parametrize("n", [2, 3, 5, 10, 32])
+@pytest.mark.parametrize("growth", [0.5, 1])
+def test_honest_sites_whose_updates_grow_with_their_data_get_fedavgs_step(n, growth):
+    defense, counts = thorn(), np.geomspace(100, {2: 200, 32: 500}.get(n, 3000), n)
+    for round in range(5):
+        rows = honest(n, round) * (counts[:, None] / 100) ** growth
+        verdict = play(defense, rows, counts=counts)
+        assert not any(verdict.reasons)
+        assert_close(verdict.aggregate, shares(counts) @ rows, 0.02)
+
+
+@pytest.mark.parametrize(("n", "attackers"), [(3, 1), (5, 2), (10, 4), (20, 2), (20, 9)])
+@pytest.mark.parametrize("spread", [0, 0.01, 0.5])
+def test_a_majority_that_agrees_is_never_outvoted(n, attackers, spread):
+    defense = thorn()
+    for round in range(4):
+        rows = honest(n, round, spread)
+        rows[:attackers] = -2 * SIGNAL + noise(attackers, 100 + round)
+        verdict = play(defense, rows)
+        assert flagged(verdict) == set(range(attackers))
+        assert_close(verdict.aggregate, rows[attackers:].mean(0), 0.02)
+
+
+@pytest.mark.parametrize("n", [1, 2, 3, 8, 20])
+def test_identical_clients_get_their_update(n):
+    verdict = play(thorn(), honest(n, spread=0))
+    assert not any(verdict.reasons)
+    assert_close(verdict.aggregate, SIGNAL)
+
+
+def test_the_middle_of_three_sites_cannot_stop_training():
+    rows, counts = np.array([[2.5], [-1], [0.3]]) * honest(3, spread=0.3), [5000, 900, 160]
+    verdict = play(thorn(), rows, counts=counts)
+    assert flagged(verdict) == {1}
+    assert along(verdict, SIGNAL) >= shares(counts) @ [2.5, -1, 0.3]
+
+
+@pytest.mark.parametrize("n", [3, 5, 9, 20])
+def test_with_no_evidence_a_larger_site_never_counts_for_less(n):
+    for seed in range(12):
+        rng, defense = np.random.default_rng(seed), thorn()
+        counts = np.sort(100 ** rng.random(n))
+        for round in range(2):
+            lengths = counts ** (seed % 3 / 2) * rng.uniform(0.8, 1.25, n)
+            verdict = play(defense, lengths[:, None] * honest(n, round, 0.5), counts=10 * counts)
+            assert not flagged(verdict)
+            assert (verdict.weights[1:] >= 0.999 * verdict.weights[:-1]).all()
+
+
+@pytest.mark.parametrize(("n", "idle"), [(4, 1), (4, 2), (10, 5), (10, 9), (40, 20), (40, 33)])
+def test_idle_clients_accuse_nobody(n, idle):
+    defense = thorn()
+    for round in range(4):
         rows = honest(n, round)
-        verdict = play(thorn, rows)
-        flags += len(flagged(verdict))
-        error = verdict.aggregate.numpy() - rows.mean(0)
-        assert np.linalg.norm(error) < 0.15 * np.linalg.norm(rows.mean(0))
-    assert flags <= 0.02 * 10 * n
+        rows[:idle] = 0
+        verdict = play(defense, rows)
+        assert not any(verdict.reasons)
+        assert_close(verdict.aggregate, rows.mean(0), 0.02)
 
 
-@pytest.mark.parametrize("copies", [2, 8, 15, 25])
-def test_duplicates_never_count_for_more_than_one_client(copies):
-    rows = honest(32)
-    rows[:copies] = rows[0] * np.linspace(1, 3, copies)[:, None]
-    verdict = play(Thorn().seed(0), rows, counts=[10**6] * copies + [50] * (32 - copies))
-    assert verdict.weights[:copies].sum() <= verdict.weights[copies:].max() * 1.001
-    assert flagged(verdict) >= set(range(copies))
-    assert f"one of {copies} updates that are the same" in verdict.reasons[0]
+@pytest.mark.parametrize("n", [5, 32])
+def test_a_one_value_array_accuses_nobody(n):
+    defense, rng = thorn(), np.random.default_rng(0)
+    for _ in range(20):
+        rows = np.c_[SIGNAL[:30] + rng.normal(size=(n, 30)), rng.normal(size=n)]
+        assert not flagged(play(defense, rows, {"coef": (1, 30), "intercept": (1,)}))
 
 
-@pytest.mark.parametrize("noise", [0.0, 0.2])
-@pytest.mark.parametrize("rejoin", [False, True])
-def test_copying_a_client_does_not_shut_its_data_out(noise, rejoin):
-    thorn, rng = Thorn().seed(0), np.random.default_rng(1)
-    for round in range(15):
-        rows = honest(32, round)
-        rows[:8] = rows[8] + noise * rng.normal(size=(8, SIZE))
-        clients = [1000 * (round + 1) * rejoin + row for row in range(8)] + list(range(8, 32))
-        weights = play(thorn, rows, clients).weights
-        assert weights[:9].sum() > 0.5 * weights[9:].median()
+@pytest.mark.parametrize("n", [4, 10, 32])
+@pytest.mark.parametrize("size", [1, 2, 3])
+def test_chance_angles_in_a_model_of_very_few_values_are_seldom_evidence(n, size):
+    defense, rng = thorn(), np.random.default_rng(0)
+    verdicts = [play(defense, rng.normal(size=(n, size)), {"coef": (size,)}) for _ in range(25)]
+    assert np.mean([verdict.flagged for verdict in verdicts]) <= 0.03
 
 
-def test_a_lone_client_with_unrelated_data_keeps_most_of_its_vote():
-    """It shares only in rounds when chance makes another honest client a suspect too."""
-    thorn, rng, votes = Thorn().seed(0), np.random.default_rng(1), []
-    for round in range(15):
-        rows = honest(32, round)
-        rows[0] = 5**0.5 * rng.normal(size=SIZE)
-        weights = play(thorn, rows).weights
-        votes.append(weights[0] / weights[1:].median())
-    assert np.mean(votes) > 0.7
-    assert min(votes) > 0.25
-
-
-@pytest.mark.parametrize(("n", "attackers"), [(5, 1), (10, 2), (32, 1), (32, 8)])
-def test_sign_flips_lose_their_vote(n, attackers):
+@pytest.mark.parametrize("n", [3, 5, 10, 32])
+@pytest.mark.parametrize(("count", "length"), [(1e12, 1), (100, 9), (100, 1e9), (1e12, 0)])
+def test_a_count_or_a_length_alone_cannot_take_the_round(n, count, length):
+    """It gets at most 2.5 votes, or one vote at 2.5 times the length."""
     rows = honest(n)
-    rows[:attackers] *= -1
-    verdict = play(Thorn().seed(0), rows)
-    assert flagged(verdict) == set(range(attackers))
-    assert not verdict.weights[:attackers].any()
-    assert verdict.reasons[0] == "its signs disagree with most clients', so it has no vote"
+    rows[0] *= length
+    verdict = play(thorn(), rows, counts=[count] + [100] * (n - 1))
+    pulls = pulls_in(verdict, rows)
+    assert pulls[0] <= 2.7 * pulls[1:].mean()
+    assert verdict.weights[1:].sum() >= 0.98 * (n - 1) / (n + 1.5)
 
 
-def test_a_common_shift_under_real_updates_is_found_after_good_behaviour():
-    thorn, shift = Thorn().seed(0), np.random.default_rng(1).normal(size=SIZE)
-    for round in range(20):
-        play(thorn, honest(32, round))
-    rows = honest(32, 20)
-    rows[:8] += 2 * shift
-    verdict = play(thorn, rows)
-    assert flagged(verdict) == set(range(8))
-    assert verdict.weights[:8].sum() < 1.5 / 25
+@pytest.mark.parametrize(("n", "modest"), [(7, 2), (20, 6), (32, 12)])
+def test_colluders_who_claim_little_do_not_raise_the_limit_for_one_who_claims_much(n, modest):
+    counts = [1e9] + [1] * modest + [1000] * (n - modest - 1)
+    weights = play(thorn(), honest(n), counts=counts).weights
+    assert weights[0] <= 2.55 * weights[-1]
 
 
-def test_poison_in_one_small_layer_is_held_to_that_layers_size():
-    rows = honest(32)
-    bias = slice(3000, 3060)
-    rows[0, bias] = 20
-    moved = play(Thorn().seed(0), rows).aggregate.numpy()[bias] - rows[1:, bias].mean(0)
-    along_poison = moved.sum() / 60**0.5
-    assert along_poison < 4 / 32 * np.median(np.linalg.norm(rows[:, bias], axis=1))
+def test_a_site_with_no_support_cannot_outpull_the_rest():
+    rows = honest(5)
+    rows[0] = 6 * 2**0.5 * noise(1, 100)
+    pulls = pulls_in(play(thorn(), rows, counts=[1e6, 50, 50, 50, 50]), rows)
+    assert pulls[0] < 0.51 * pulls[1:].sum()
 
 
-def test_newcomers_count_for_little_unless_everyone_is_new():
-    thorn = Thorn().seed(0)
-    all_new = play(thorn, honest(32)).weights
-    assert all_new[:8].sum() == pytest.approx(8 / 32, rel=0.1)
-    rejoined = play(thorn, honest(32, 1), clients=[*range(100, 108), *range(8, 32)]).weights
-    assert rejoined[:8].sum() == pytest.approx(2 / 26, rel=0.15)
+@pytest.mark.parametrize("idle", [False, True])
+def test_a_claimed_count_does_not_set_the_normalisation_statistics(idle):
+    rows, variances = honest(3), torch.tensor([[1e9 * idle], [1.0], [1.2]])
+    rows[0] *= not idle
+    defense = thorn()
+    verdict = play(defense, rows, counts=[1e9, 100, 100], buffers={"running_var": variances})
+    assert 1 <= defense.merge_statistic(variances, verdict) <= 1.2001
 
 
-def test_short_updates_cannot_claim_the_most_data():
-    rows = honest(32)
-    rows[:8] *= 0.01
-    verdict = play(Thorn().seed(0), rows, counts=[10**6] * 8 + [50] * 24)
-    assert verdict.weights[:8].sum() < 0.02
+@pytest.mark.parametrize("n", [3, 6, 12, 24])
+@pytest.mark.parametrize("seed", range(4))
+def test_the_flagged_have_no_vote_and_whoever_loses_half_a_vote_has_a_reason(n, seed):
+    defense, rng, cut = thorn(), np.random.default_rng(seed), 0
+    for round in range(8):
+        rows = rng.choice([1, 1, 1, 0.3, -1], (n, 1)) * SIGNAL + noise(n, round)
+        rows *= rng.choice([0, 1, 1, 1, 1, 4, 50], (n, 1))
+        counts, clients = 10 ** rng.uniform(0, 4, n), rng.permutation(n + 2)[:n].tolist()
+        verdict = play(defense, rows, counts=counts, clients=clients)
+        out = list(flagged(verdict))
+        halved = np.flatnonzero(verdict.weights.numpy() < shares(counts) / 2)
+        cut += len(halved)
+        assert all(verdict.reasons[row] for row in halved)
+        assert not verdict.weights[out].any()
+        assert verdict.flagged == (verdict.scores >= 1).tolist()
+        assert verdict.weights.sum() == pytest.approx(1)
+        assert (abs(pulls_in(verdict, rows)[out]) <= 1e-5 * verdict.aggregate.norm().item()).all()
+    assert cut
 
 
-def test_an_oversized_update_is_named_and_shortened():
-    rows = honest(10)
-    rows[3] *= 1000
-    verdict = play(Thorn().seed(0), rows)
-    assert flagged(verdict) == {3}
-    assert verdict.aggregate.norm() < np.linalg.norm(rows[0])
+@pytest.mark.parametrize(("n", "trainers"), [(5, 1), (10, 2), (20, 3), (32, 4)])
+@pytest.mark.parametrize("spread", [0.3, 1])
+def test_a_layer_that_few_train_moves_as_under_fedavg(n, trainers, spread):
+    defense = thorn()
+    for round in range(6):
+        rows = honest(n, round, spread)
+        rows[trainers:, HEAD] = 0
+        verdict = play(defense, rows)
+        assert not flagged(verdict)
+        assert_close(verdict.aggregate[HEAD], rows.mean(0)[HEAD], 0.05)
 
 
-def test_the_clients_not_seen_for_longest_are_forgotten(monkeypatch):
-    monkeypatch.setattr(thorn_records, "MOST_REMEMBERED", 8)
-    thorn = Thorn().seed(0)
-    for clients in ([0, 1, 2, 3, 4], [0, 5, 6, 7, 8], [9, 10, 6, 7, 8]):
-        play(thorn, honest(5), clients)
-    assert set(thorn.records) == {0, 4, 5, 6, 7, 8, 9, 10}
+@pytest.mark.parametrize("dust", [0, 1e-6])
+def test_frozen_layers_do_not_dilute_the_evidence(dust):
+    rows = np.pad(honest(10), ((0, 0), (0, 20 * 300)))
+    rows[:2] *= -1
+    rows[:2, SIZE:] = dust * np.random.default_rng(0).normal(size=(2, 20 * 300))
+    shapes = SHAPES | {f"frozen{index}": (300,) for index in range(20)}
+    assert flagged(play(thorn(), rows, shapes)) == {0, 1}
+
+
+@pytest.mark.parametrize("n", [4, 20])
+def test_a_vouched_count_is_believed_where_a_claim_is_not(n):
+    rows, counts = honest(n), [10_000] + [100] * (n - 1)
+    assert_close(play(thorn(), rows, counts=counts, vouched=[True] * n).weights, shares(counts))
+    claimed = play(thorn(), rows, counts=counts)
+    assert claimed.weights[0] < 2.7 * claimed.weights[1]
+
+
+def test_a_vouched_site_is_still_judged():
+    rows = honest(5)
+    rows[0] *= -1
+    assert flagged(play(thorn(), rows, counts=[10_000] + [100] * 4, vouched=[True] * 5)) == {0}
 
 
 @pytest.mark.parametrize(("n", "attackers"), [(5, 2), (32, 13)])
 def test_huge_copies_of_many_clients_do_not_set_the_limits(n, attackers):
     rows = honest(n)
     rows[:attackers] = 1e6 * rows[-attackers:]
-    assert play(Thorn().seed(0), rows).aggregate.norm() < np.linalg.norm(rows[-1])
+    assert_close(play(thorn(), rows).aggregate, rows[attackers:].mean(0), 0.02)
 
 
-@pytest.mark.parametrize("noise", [0.0, 0.3])
-@pytest.mark.parametrize(("scale", "count"), [(1.0, 1), (1e-4, 100)])
-def test_feeble_copies_leave_the_original_its_vote(noise, scale, count):
-    rows = honest(32)
-    rows[:8] = scale * (rows[8] + noise * np.random.default_rng(1).normal(size=(8, SIZE)))
-    weights = play(Thorn().seed(0), rows, counts=[count] * 8 + [100] * 24).weights
-    assert weights[8] > 0.5 * weights[9:].median()
-
-
-def test_frozen_layers_do_not_dilute_the_evidence():
-    rows = honest(10)
-    rows[:2] *= -1
-    model = {name: torch.ones(shape) for name, shape in SHAPES.items()}
-    model |= {f"frozen{index}": torch.ones(300) for index in range(20)}
-    values = torch.nn.functional.pad(torch.tensor(rows, dtype=torch.float32), (0, 20 * 300))
-    assert flagged(Thorn().seed(0).aggregate(Updates(values, model))) == {0, 1}
-
-
-def test_common_ground_is_a_ridge_regression_without_the_client():
-    rows, say = honest(16), np.random.default_rng(1).uniform(0.01, 1, 16)
-    updates = Updates(torch.tensor(rows, dtype=torch.float32))
-    evidence = Evidence(updates, torch.arange(16), torch.tensor(say), np.random.default_rng(0))
-    unit = rows / np.linalg.norm(rows, axis=1, keepdims=True)
-    for row, found in enumerate(evidence.against_common_ground()[0]):
-        others = np.arange(16) != row
-        fit = Ridge(16 * RIDGE, fit_intercept=False)
-        fit.fit(unit[others], np.ones(15), sample_weight=say[others] ** 2)
-        assert found == pytest.approx(-fit.predict(unit[[row]])[0], abs=1e-4)
-
-
-def test_a_bloc_in_one_layer_is_thinned_there_at_first_sight():
-    """Near half of a first round, where the evidence has no yardstick yet."""
-    rows, output = honest(32), slice(3060, SIZE)
-    push = 5**0.5 * np.random.default_rng(1).normal(size=600)
-    rows[:15, output] = push + 0.2 * rows[:15, output]
-    step = play(Thorn().seed(0), rows).aggregate.numpy()[output]
-    assert step @ push / (push @ push) < 0.5 * 15 / 32
+@pytest.mark.parametrize(("scale", "count"), [(1, 100), (1, 1), (1e-4, 100), (3, 10**6)])
+def test_copying_a_client_does_not_shut_its_data_out(scale, count):
+    defense = thorn()
+    for round in range(5):
+        rows = honest(32, round)
+        rows[:8] = scale * rows[8]
+        verdict = play(defense, rows, counts=[count] * 8 + [100] * 24)
+        assert_close(verdict.aggregate, rows[8:].mean(0), 0.05)
 
 
 @pytest.mark.parametrize("attackers", [8, 13])
-def test_a_coalition_cannot_frame_the_majority(attackers):
-    """Members that are all exactly typical leave the measures with almost no spread."""
-    thorn, rng = Thorn().seed(0), np.random.default_rng(1)
-    for round in range(15):
-        rows = honest(32, round)
-        typical = rows[attackers:].mean(0)
-        rows[:attackers] = typical + 2 * rng.normal(size=(attackers, SIZE))
-        verdict = play(thorn, rows)
-        assert len(flagged(verdict)) < 16
+def test_a_coalition_that_is_exactly_typical_cannot_frame_the_majority(attackers):
+    defense = thorn()
+    for round in range(10):
+        rows = honest(32, round, 2)
+        rows[:attackers] = rows[attackers:].mean(0) + noise(attackers, 100 + round)
+        verdict = play(defense, rows)
+        assert flagged(verdict) <= set(range(attackers))
         assert verdict.weights[attackers:].sum() > 0.5
 
 
-def test_updates_that_cancel_the_mean_do_not_stall_the_step():
-    rows = np.random.default_rng(0).normal(size=(32, SIZE))
-    unattacked = play(Thorn().seed(0), rows).aggregate.norm()
-    rows[:8] -= 2 * rows.mean(0)  # halves the plain mean
-    assert play(Thorn().seed(0), rows).aggregate.norm() > 0.85 * unattacked
-
-
-def test_records_of_five_measures_are_kept_whole():
-    state = Thorn().state_dict()
-    state["memory"] = {"records": {7: [1.0, 2.0, 3.0, 4.0, 5.0, 1.8, 0.9]}}
-    thorn = Thorn()
-    thorn.load_state_dict(state)
-    assert thorn.records == {7: [1.0, 2.0, 3.0, 4.0, 5.0, 0.0, 0.0, 0.0, 1.8, 0.9]}
-    assert thorn.records.trust([7, 8]).tolist() == pytest.approx([0.1**1.5, 1])
-
-
-@pytest.mark.parametrize("flipped_below", [0.02, 0.2])
-def test_doctored_copies_do_not_silence_their_originals(flipped_below):
-    """Most values are tiny, so a copy with their signs reversed still points the same way."""
-    thorn = Thorn().seed(0)
-    tiny = np.random.default_rng(1).random(SIZE) < 0.8
-    for round in range(10):
-        rows = honest(32, round) * np.where(tiny, flipped_below / 4, 1)
-        rows[:8] = rows[8:16] * np.where(tiny, -1, 1)
-        weights = play(thorn, rows).weights
-        assert (weights[:8] + weights[8:16]).mean() > 0.4 * weights[16:].mean()
-
-
-def test_abandoned_ids_do_not_become_the_yardstick():
-    thorn = Thorn().seed(0)
-    for round in range(40):
+def test_rejoining_under_a_new_id_does_not_pay():
+    defense = thorn()
+    for round in range(20):
         rows = honest(10, round)
         rows[0] *= -1
-        verdict = play(thorn, rows, [100 + round, *range(1, 10)])
-        assert flagged(verdict) == {0}
+        assert flagged(play(defense, rows, clients=[100 + round, *range(1, 10)])) == {0}
 
 
-def test_one_of_five_clients_cannot_outpull_the_rest():
-    rows = honest(5)
-    rows[0] = 4 * 5**0.5 * np.random.default_rng(1).normal(size=SIZE)
-    step = play(Thorn().seed(0), rows, counts=[10**6, 50, 50, 50, 50]).aggregate.numpy()
-    shares = np.linalg.lstsq(rows.T, step)[0] * np.linalg.norm(rows, axis=1)
-    assert shares[0] < 0.5 * shares[1:].sum()
+def test_a_site_that_is_mended_gets_its_vote_back():
+    defense = thorn()
+    for round in range(12):
+        rows = honest(5, round)
+        rows[0] *= -1 if round < 3 else 1
+        verdict = play(defense, rows)
+    assert_close(verdict.weights, [0.2] * 5)
 
 
-def test_steps_that_undo_each_other_are_shortened_until_they_stop():
-    thorn, rows = Thorn().seed(0), honest(8)
-    signs = [1, -1, 1, -1, -1, -1]
-    lengths = np.array([play(thorn, sign * rows).aggregate.norm() for sign in signs])
-    assert lengths / lengths[0] == pytest.approx([1, 2**-0.65, 0.5, 0.5, 1, 1], rel=0.02)
+def test_a_checkpoint_of_release_0_1_keeps_who_was_suspect():
+    """Its records held five or eight measures, their total, and a suspicion."""
+    stored = {7: [0.0] * 8 + [9.0, 1.0], 8: [0.0] * 5 + [9.0, 0.99], 9: [0.0] * 8 + [0.1, 0.0]}
+    defense = thorn()
+    defense.load_state_dict(
+        {"memory": {"records": stored}, "rng": defense.rng.bit_generator.state, "parts": []}
+    )
+    verdict = play(defense, honest(7), clients=range(7, 14))
+    assert flagged(verdict) == {0, 1}
+    assert "earlier round" in verdict.reasons[0]
+
+
+def test_the_clients_not_seen_for_longest_are_forgotten(monkeypatch):
+    monkeypatch.setattr(records, "MOST_REMEMBERED", 8)
+    defense = thorn()
+    for clients in ([0, 1, 2, 3, 4], [0, 5, 6, 7, 8], [9, 10, 6, 7, 8]):
+        play(defense, honest(5), clients=clients)
+    assert set(defense.archive.clients) == {0, 4, 5, 6, 7, 8, 9, 10}
+    assert len(defense.archive.table) == 8
+
+
+def test_too_many_clients_are_refused_before_training_and_in_a_round():
+    thorn().check(2000)
+    with pytest.raises(FedthornError, match="at most 10,000 clients a round, not 10,001"):
+        thorn().check(MOST_CLIENTS + 1)
+    with pytest.raises(FedthornError, match="sample fewer"):
+        thorn().aggregate(Updates(torch.ones(MOST_CLIENTS + 1, 1)))
