@@ -114,6 +114,8 @@ def _convert(text: str, parameter: inspect.Parameter) -> Any:
 def suggest(name: str, known: Iterable[str]) -> str:
     """The end of an error message about a misspelt name."""
     known = list(known)
-    if close := difflib.get_close_matches(name, known, n=1):
-        return f"did you mean {close[0]!r}?"
+    if close := difflib.get_close_matches(name, known):
+        likeness = {each: difflib.SequenceMatcher(None, each, name).ratio() for each in close}
+        closest = sorted(each for each in close if likeness[each] == likeness[close[0]])
+        return f"did you mean {' or '.join(map(repr, closest))}?"
     return f"choose from {', '.join(known)}" if known else "it takes none"

@@ -70,7 +70,7 @@ def test_flags_override_the_file_and_the_result_is_printed(fedthorn, tmp_path):
     [
         ("run --defense medain", "did you mean 'median'"),
         ("run --attack minmax", "did you mean 'min-max'"),
-        ("run --task fashion", "did you mean 'fashion-mnist'"),
+        ("run --task fashion", "did you mean 'fashion-mnist' or 'fashion-pairs'"),
         ("run --model mpl", "did you mean 'mlp'"),
         ("run --attack lie(zz=1)", "no option 'zz'"),
         ("run --defense absent:Rule", "cannot load"),
