@@ -25,6 +25,20 @@ def clip_to_median(u, factor=1.0):
     return np.array([clip(x, factor * low_median(norm(u, axis=1))) for x in u])
 
 
+def bound_of_few(rows, counts):
+    """The bound on an odd number of clients under 16, as docs/defenses.md states it."""
+    low, median, high = np.exp(np.quantile(np.log(counts), [0.25, 0.5, 0.75]))
+    believed = np.minimum(counts, median * min(median / low, high / median) ** 2)
+    norms = norm(rows, axis=1)
+    x, y = np.log(believed), np.log(norms)
+    pairs = [(i, j) for i in range(len(x)) for j in range(len(x)) if x[i] > x[j]]
+    gamma = np.clip(low_median([(y[i] - y[j]) / (x[i] - x[j]) for i, j in pairs]), 0, 1)
+    fitted = np.median(norms / believed**gamma) * believed**gamma
+    limits = 1.25 * np.maximum(np.median(norms), fitted)
+    clipped = rows * np.minimum(1, limits / norms)[:, None]
+    return clipped, np.maximum(believed, np.minimum(counts, 2 * median))
+
+
 def krum_scores(u, f):
     neighbours = max(1, len(u) - f - 2)
     others = [[norm(x - y) ** 2 for j, y in enumerate(u) if j != i] for i, x in enumerate(u)]

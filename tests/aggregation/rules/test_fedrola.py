@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from fedthorn.aggregation.rules.detectors.fedrola import FedRoLA, detect, pcsi, vote
-from tests.aggregation.literal import clip_to_median, cos
+from tests.aggregation.literal import bound_of_few, cos
 from tests.aggregation.rounds import SIZE, SPANS, assert_close, build, make_rows, updates_of
 
 
@@ -142,7 +142,7 @@ def test_many_rounds_match_the_pseudo_code(index, whole_model, published):
             updates_of(rows, clients=clients, counts=counts.tolist(), round=t)
         )
         if not published:
-            rows, counts = clip_to_median(rows, 1.25), np.minimum(counts, 2 * np.median(counts))
+            rows, counts = bound_of_few(rows, counts)
         by_client = (dict(zip(clients, each, strict=True)) for each in (rows, counts))
         expected, flagged = paper.play(t, *by_client)
         assert verdict.flagged == [client in flagged for client in clients]
