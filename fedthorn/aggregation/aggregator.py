@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from fedthorn.aggregation.base import Defense, Verdict
+from fedthorn.aggregation.kernels.linear import find_blas
 from fedthorn.aggregation.optimizers import OPTIMIZERS, ServerOptimizer
 from fedthorn.aggregation.screening import NOT_FINITE, screen
 from fedthorn.aggregation.updates import Updates
@@ -76,6 +77,7 @@ class Aggregator(Stateful):
         self.min_replies = min_replies
         self.patience = patience
         self.failures = 0
+        find_blas()  # now, and not in the first round
 
     def parts(self) -> Sequence[Stateful]:
         return (self.defense, self.optimizer)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import TypeVar
 
 import numpy as np
@@ -19,8 +20,6 @@ GPU_BLOCK = 2**26
 # and few enough that float32 sums over them stay accurate.
 CPU_STREAM = 2**15
 VALUES_PER_THREAD = 2**22  # on fewer, a thread costs more than it saves
-
-_BLAS = ThreadpoolController().select(user_api="blas")  # finding it takes longer than a small round
 
 
 def empty_rows(n: int, d: int, device: torch.device | str = "cpu") -> Tensor:
@@ -49,13 +48,19 @@ def in_threads(work: Callable[[slice], Result], spans: Sequence[slice], rows: in
             return list(pool.map(work, spans))
 
 
+@cache
+def find_blas() -> ThreadpoolController:
+    """The BLAS libraries in use. Finding them takes longer than a small round."""
+    return ThreadpoolController().select(user_api="blas")
+
+
 def one_blas_thread() -> AbstractContextManager[object]:
     """Keep NumPy's BLAS to one thread.
 
     Its own threads share thin matrices out badly, and go on spinning afterwards, on the cores that
     PyTorch needs next.
     """
-    return _BLAS.limit(limits=1)
+    return find_blas().limit(limits=1)
 
 
 def gram(block: Tensor) -> Tensor:
