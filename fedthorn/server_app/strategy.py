@@ -12,6 +12,7 @@ from fedthorn.aggregation import Defense
 from fedthorn.aggregation.aggregator import PATIENCE, Outcome
 from fedthorn.catalog import DEFENSES, Spec
 from fedthorn.core.layout import Model
+from fedthorn.core.seeds import derive
 from fedthorn.core.state import Stateful
 from fedthorn.errors import require
 from fedthorn.federation.capture import build_recorder, recorder_options
@@ -107,4 +108,8 @@ def _aggregating(federation: Federation) -> Defended | ObservedStrategy:
         not stages and settings.server_optimizer == "sgd" and settings.min_replies is None,
         f"{rule.name} does its own aggregation: leave out stages, server-optimizer and min-replies",
     )
-    return own if isinstance(own, Defended) else ObservedStrategy(own)
+    if not isinstance(own, Defended):
+        return ObservedStrategy(own)
+    if "seed" not in rule.options:
+        own.aggregator.defense.seed(derive(settings.seed, "defense"))
+    return own
