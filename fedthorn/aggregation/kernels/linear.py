@@ -85,6 +85,11 @@ def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:
     return total
 
 
+def unit(vectors: Tensor) -> Tensor:
+    """At length 1 along the last axis. A zero vector stays zero."""
+    return torch.nn.functional.normalize(vectors, dim=-1, eps=1e-30)
+
+
 def squared_norms(block: Tensor) -> Tensor:
     return torch.linalg.vector_norm(block, dim=1).square_()
 

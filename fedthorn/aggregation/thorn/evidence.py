@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from fedthorn.aggregation.kernels.linear import unit
 from fedthorn.aggregation.sizes import middle
 from fedthorn.aggregation.thorn.constants import (
     GROSS,
@@ -16,7 +17,7 @@ from fedthorn.aggregation.thorn.constants import (
     TINY,
     UNDOING,
 )
-from fedthorn.aggregation.thorn.geometry import Geometry, unit
+from fedthorn.aggregation.thorn.geometry import Geometry
 from fedthorn.aggregation.thorn.records import folded
 from fedthorn.core.layout import Model
 

@@ -5,12 +5,11 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import normalize
 
 from fedthorn.aggregation import sizes
-from fedthorn.aggregation.kernels.linear import gram
+from fedthorn.aggregation.kernels.linear import gram, unit
 from fedthorn.aggregation.sizes import MANY, middle
-from fedthorn.aggregation.thorn.constants import GROSS, LIMIT, SKEW, TINY
+from fedthorn.aggregation.thorn.constants import GROSS, LIMIT, SKEW
 from fedthorn.aggregation.thorn.records import Records, folded
 from fedthorn.aggregation.thorn.sketch import sketch
 from fedthorn.aggregation.updates import Updates
@@ -76,10 +75,6 @@ class Geometry:
         believed = self.claims.minimum(borne_out.maximum(ceiling).where(self.supported(), ceiling))
         smaller = self.claims <= self.claims[:, None]  # a larger site is believed at least as far
         return believed.where(smaller, -math.inf).amax(1).where(self.supported(), believed)
-
-
-def unit(vectors: Tensor) -> Tensor:
-    return normalize(vectors, dim=-1, eps=TINY)
 
 
 def cosines(units: Tensor) -> Tensor:

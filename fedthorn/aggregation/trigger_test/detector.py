@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from fedthorn.aggregation.kernels.linear import unit
 from fedthorn.aggregation.trigger_test import evidence
 from fedthorn.aggregation.trigger_test.dense import Dense, dense_layers, output_layers
-from fedthorn.aggregation.trigger_test.evidence import TINY, Sketch, Whitened, unit, upper_median
+from fedthorn.aggregation.trigger_test.evidence import TINY, Sketch, Whitened, upper_median
 from fedthorn.aggregation.trigger_test.labels import LabelRecord, Labels
 from fedthorn.aggregation.updates import Updates
 from fedthorn.core.state import Stateful

@@ -10,14 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from fedthorn.aggregation.kernels.linear import unit
+
 SEARCH_STEPS = 6
 TINY = 1e-12
 ROUNDING = 1e-4
 """A share of an energy that is too small to tell from float32's errors."""
-
-
-def unit(vectors: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(vectors, dim=-1, eps=1e-30)
 
 
 def unit_matrices(matrices: Tensor) -> Tensor:

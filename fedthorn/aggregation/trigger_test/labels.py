@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fedthorn.aggregation.kernels.linear import unit
 from fedthorn.aggregation.trigger_test.dense import Dense
-from fedthorn.aggregation.trigger_test.evidence import unit
 from fedthorn.aggregation.updates import Updates
 from fedthorn.core.state import Stateful
 
