@@ -146,10 +146,6 @@ def rescaled(vector: Tensor, norm: float) -> Tensor:
     return (vector / current).mul_(norm) if current > 0 else torch.zeros_like(vector)
 
 
-def unit_rows(rows: Tensor) -> Tensor:
-    return torch.nn.functional.normalize(rows, dim=1, eps=1e-30)
-
-
 def largest(vector: Tensor, share: float) -> Tensor:
     """A mask of the `share` of a vector's coordinates that are largest in size, but no zeros."""
     sizes = vector.abs()

@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedthorn.aggregation import Updates
+from fedthorn.aggregation.kernels.linear import unit
 from fedthorn.aggregation.stages.bound import NORM_LIMIT, cap_counts
 from fedthorn.attacks.adaptive.erode import servers_update
 from fedthorn.attacks.adaptive.undertow import COUNT_LIMIT
-from fedthorn.attacks.base import Attack, View, rescaled, unit_rows
+from fedthorn.attacks.base import Attack, View, rescaled
 from fedthorn.errors import require
 
 SWAMPING = 100  # in median norms: an honest client in the same bucket no longer matters
@@ -45,7 +46,7 @@ class Backwash(Attack):
     def craft(self, view: View) -> Tensor:
         honest = view.honest
         shares = normalize(cap_counts(honest.counts, COUNT_LIMIT), p=1, dim=0).to(honest.values)
-        trend = shares @ unit_rows(honest.values)
+        trend = shares @ unit(honest.values)
         self.trend = trend if self.trend is None else trend + self.memory * self.trend
 
         usual = view.known.norms().median().item()

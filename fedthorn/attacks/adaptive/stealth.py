@@ -5,8 +5,9 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from fedthorn.aggregation.kernels.linear import unit
 from fedthorn.attacks.adaptive.rehearsal import Rehearsal
-from fedthorn.attacks.base import Attack, View, largest, shared_draws, unit_rows
+from fedthorn.attacks.base import Attack, View, largest, shared_draws
 
 Goal = Literal["lower", "reverse", "erase", "drift"]
 Form = Literal["dense", "sparse", "magnitudes"]
@@ -42,8 +43,8 @@ class Stealth(Attack):
 
     def craft(self, view: View) -> Tensor:
         signs = self._signs(view)
-        covers = unit_rows(view.own.values)
-        poisons = unit_rows(self._poisons(view, signs))
+        covers = unit(view.own.values)
+        poisons = unit(self._poisons(view, signs))
         overlap = (covers * poisons).sum(1).double().cpu()
         usual_length = view.known.norms().median()
         rehearsal = Rehearsal(view, torch.cat([covers, poisons]), int(self.rng.integers(2**63)))

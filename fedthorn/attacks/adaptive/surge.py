@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from fedthorn.aggregation import Updates
+from fedthorn.aggregation.kernels.linear import unit
 from fedthorn.attacks.adaptive.undertow import Undertow
-from fedthorn.attacks.base import View, rescaled, unit_rows
+from fedthorn.attacks.base import View, rescaled
 from fedthorn.core.layout import Layer
 
 RIDGE = 0.6  # Thorn's, in a round of thirty
@@ -45,7 +46,7 @@ class Surge(Undertow):
     def aim(self, honest: Updates) -> Tensor:
         if self.goal == "trend":
             return super().aim(honest)
-        units = unit_rows(honest.values)
+        units = unit(honest.values)
         line: Tensor = torch.linalg.eigh(honest.cosines()).eigenvectors[:, -1].to(units) @ units
         return line * (line @ (self.victims(honest) @ units)).sign()
 
@@ -65,6 +66,6 @@ class Surge(Undertow):
 
 def _common_ground(peers: Tensor) -> Tensor:
     """The unit vector that helps all these updates alike: the ridge regression of 1 on them."""
-    units = unit_rows(peers)
+    units = unit(peers)
     ridged = units @ units.T + RIDGE * torch.eye(len(units)).to(units)
     return rescaled(torch.linalg.solve(ridged, units.new_ones(len(units))) @ units, 1.0)

@@ -7,8 +7,9 @@ from torch import Tensor
 from torch.nn.functional import normalize
 
 from fedthorn.aggregation import Updates
+from fedthorn.aggregation.kernels.linear import unit
 from fedthorn.aggregation.stages.bound import cap_counts
-from fedthorn.attacks.base import Attack, View, largest, rescaled, unit_rows
+from fedthorn.attacks.base import Attack, View, largest, rescaled
 from fedthorn.core.layout import Layer
 from fedthorn.errors import require
 
@@ -63,7 +64,7 @@ class Undertow(Attack):
         aim, sent = self.aim(view.honest), view.blank()
         for layer in view.own.layout.layers:
             span = layer.span
-            peers, rows = view.honest.values[:, span], unit_rows(view.own.values[:, span])
+            peers, rows = view.honest.values[:, span], unit(view.own.values[:, span])
             # Biases are too few to hide a push in.
             if len(layer.shape) > 1:
                 rows, own = KEPT * rows + rescaled(self.push(aim[span], peers), self.dose), rows
@@ -75,7 +76,7 @@ class Undertow(Attack):
 
     def aim(self, honest: Updates) -> Tensor:
         """The way that the model is to be pushed."""
-        mean = self.victims(honest) @ unit_rows(honest.values)
+        mean = self.victims(honest) @ unit(honest.values)
         self.trend = mean if self.trend is None else mean + self.memory * self.trend
         return -self.trend
 
@@ -97,7 +98,7 @@ class Undertow(Attack):
         """Each honest client's share in the trend that is opposed."""
         counts = cap_counts(honest.counts, COUNT_LIMIT).to(honest.values)
         if self.every:
-            class_biases = unit_rows(honest.values[:, honest.layout.layers[-1].span])
+            class_biases = unit(honest.values[:, honest.layout.layers[-1].span])
             counts = counts * (class_biases[:, :: self.every].sum(1) - HOLDER).clamp(min=0)
         return normalize(counts, p=1, dim=0)
 
@@ -105,7 +106,7 @@ class Undertow(Attack):
         """A unit vector for each member. Partners' masks sum to zero."""
         members = len(rows)
         if self.mask == "noise":
-            own = unit_rows(self.randn_like(rows) * spread)
+            own = unit(self.randn_like(rows) * spread)
         else:
             idle = spread.topk(min(members, len(spread)), largest=False).indices
             own = torch.zeros_like(rows)
@@ -113,12 +114,12 @@ class Undertow(Attack):
         # Members are paired off, and an odd one out joins the last pair.
         team = (torch.arange(members) // 2).clamp(max=max(members // 2 - 1, 0))
         together = (team[:, None] == team).to(rows)
-        return unit_rows(torch.eye(members).to(rows) - together / together.sum(1)) @ own
+        return unit(torch.eye(members).to(rows) - together / together.sum(1)) @ own
 
 
 def _regrowth(rows: Tensor, own: Tensor, peers: Tensor, weights: Tensor) -> Tensor:
     """What lifts each row's part along the model to a low honest value, where `own` is large."""
     model = rescaled(weights, 1.0)
-    shortfall = ((unit_rows(peers) @ model).quantile(LOW_QUANTILE) - rows @ model).clamp(min=0)
+    shortfall = ((unit(peers) @ model).quantile(LOW_QUANTILE) - rows @ model).clamp(min=0)
     filler = own.abs() * model
     return (shortfall / (filler @ model).clamp(min=TINY))[:, None] * filler
