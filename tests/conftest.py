@@ -32,6 +32,16 @@ def pytest_configure(config):
 
 
 @pytest.fixture(scope="session")
+def gpu():
+    """The name of the device."""
+    import torch  # only now, for the reason above
+
+    if not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    return "cuda"
+
+
+@pytest.fixture(scope="session")
 def data_dir():
     folder = os.environ.get("FEDTHORN_DATA_DIR")
     if not folder:

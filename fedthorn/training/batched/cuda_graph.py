@@ -110,8 +110,10 @@ class GraphReplica:
             key = (job.recipe.step_rule, freezing)
             step = partial(self._step, replicas.feed, job.recipe, freezing)
             sizes = [min(width, left) for left in range(len(job.y), 0, -width)]
+            # Of the losses, only cross-entropy leaves padded rows out.
+            pads = replicas.pads and job.recipe.loss == "cross-entropy"
             for number, size in enumerate(sizes * job.recipe.local_epochs, start=1):
-                if size == width or replicas.pads:
+                if size == width or pads:
                     self.stream.run(key, step)
                 else:
                     step(size)
@@ -128,7 +130,7 @@ class GraphReplica:
         self, feed: BatchBuffers, recipe: Recipe, freezing: bool, size: int | None = None
     ) -> None:
         x, y = feed.next(self.position)
-        self.plain_trainer.step(x[0, :size], y[0, :size, 0], recipe, freezing)
+        self.plain_trainer.step(x[0, :size], y[0, :size].squeeze(1), recipe, freezing)
 
 
 @torch.no_grad()
