@@ -52,8 +52,6 @@ class Trainer:
         for job in jobs:
             _check_loss(job)
         with _repeatable():
-            if self.device.type == "cuda" and not all(map(_replayable, jobs)):
-                return self.train_plainly(model, jobs)
             try:
                 if jobs and not self._settled:
                     return self._train_first_on_gpu(model, jobs)
@@ -134,11 +132,6 @@ def _check_loss(job: Job) -> None:
     if job.y.is_floating_point():
         labels, loss = "real targets", "mse"
     require(job.recipe.loss == loss, f"{labels} need the loss {loss}, not {job.recipe.loss}")
-
-
-def _replayable(job: Job) -> bool:
-    """Whether a CUDA graph captures this job's step."""
-    return (job.recipe.local_optimizer, job.recipe.loss) == ("sgd", "cross-entropy")
 
 
 @contextmanager

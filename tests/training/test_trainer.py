@@ -144,7 +144,7 @@ def test_adam_is_torchs_with_fresh_state_for_every_job(name, device):
     jobs += jobs_for(network, device, sizes=[7])
     for _ in range(2):
         assert_textbook(trainer.train(model, jobs), network, model, jobs)
-    assert (trainer.fast is not None) == (device.type == "cpu")
+    assert trainer.fast is not None
 
 
 @pytest.mark.parametrize("optimizer", ["sgd", "adam"])
@@ -161,8 +161,9 @@ def test_regression_minimises_the_mean_squared_error(optimizer, activation, outp
         replace(job, y=job.x[:, 0, 0, :outputs].round().squeeze(1))
         for job in jobs_for(network, device, recipe=recipe)
     ]
-    trained = Trainer(copy.deepcopy(network), device).train(model, jobs)
-    assert_textbook(trained, network, model, jobs)
+    trainer = Trainer(copy.deepcopy(network), device)
+    assert_textbook(trainer.train(model, jobs), network, model, jobs)
+    assert trainer.fast is not None
 
 
 def test_a_loss_that_does_not_fit_the_labels_is_refused():
