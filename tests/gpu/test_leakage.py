@@ -9,7 +9,7 @@ from torch import nn
 from fedthorn.catalog import STUDIES
 from fedthorn.experiments import audit, run, study
 from fedthorn.experiments.reconstruction.recordings import reconstruct_recording
-from tests.experiments.auditing.test_audit import QUICK, people
+from tests.experiments.auditing.test_audit import QUICK, network, people
 from tests.experiments.studies.test_studies import made_up  # noqa: F401
 from tests.training.privacy.test_private_steps import X, privately
 
@@ -34,11 +34,10 @@ def test_an_audit_finds_what_the_cpus_does(training, gpu, tmp_path):
 
 
 def test_an_audit_tries_every_mitigation(gpu, tmp_path):
-    findings = audit(people(), "ill", full=True, device=gpu, out=tmp_path, **QUICK).summary[
-        "findings"
-    ]
-    assert min(each["certified_rows"] for each in findings) == 0
-    assert findings[0]["exact_rows"] > 0.9
+    settings = QUICK | {"model": network, "rounds": 2, "batch_size": 4, "full": True}
+    findings = audit(people(), "ill", device=gpu, out=tmp_path, **settings).summary["findings"]
+    assert len(findings) > 10
+    assert "not-tried" not in {finding["verdict"] for finding in findings}
 
 
 @pytest.mark.slow

@@ -7,10 +7,9 @@ from safetensors.torch import load_file
 from fedthorn.aggregation import Updates, build_defense
 from fedthorn.catalog import ATTACKS, DEFENSES
 from fedthorn.experiments import run, sweep
-from fedthorn.federation.local_engine import LocalEngine
 from tests.aggregation.trigger_test.sites import Sites
 from tests.cli.test_flower_engine import decisions
-from tests.federation.test_resume import check_resumes
+from tests.federation.test_resume import check_resumes, checkpoint_every_round  # noqa: F401
 
 SMALL = {"clients": 16, "per-round": 12, "local-epochs": 1, "batch-size": 16, "rounds": 3}
 FEDERATIONS = [
@@ -20,11 +19,12 @@ FEDERATIONS = [
     {"attack": "label-flip", "local-optimizer": "adam"},
     {"attack": "unscaled-inputs", "size-ratio": 10, "faulty": "middle", "rare-share": 0.05},
     {"attack": "lie", "task": "diabetes"},
-    {"task": "diabetes", "sends": "gradient"},
+    {"task": "diabetes", "model": "lora"},
     {"model": "lora", "local-optimizer": "adam"},
-    {"model": "heads", "feature-shift": 0.2},
+    {"feature-shift": 0.2, "server-optimizer": "fedavgm"},
     {"topology": "ring", "per-round": 16},
 ]
+ON_IMAGES = [attack for attack in ATTACKS.entries if attack != "rare-combination"]
 
 
 def label(settings):
@@ -53,14 +53,19 @@ def test_a_run_follows_the_cpus(settings, gpu, tmp_path, caplog):
     "settings",
     [
         *FEDERATIONS,
-        *({"attack": attack, "knowledge": "full"} for attack in ATTACKS.entries),
+        *({"attack": attack, "knowledge": "full"} for attack in ON_IMAGES),
         *({"attack": "lie", "defense": defense} for defense in DEFENSES.entries),
     ],
     ids=label,
 )
-def test_a_run_resumes_exactly(settings, gpu, tmp_path, monkeypatch):
-    monkeypatch.setattr(LocalEngine, "checkpoint_share", 1.0)
+def test_a_run_resumes_exactly(settings, gpu, tmp_path):
     check_resumes(tmp_path, {**settings, "device": gpu}, rounds=4)
+
+
+@pytest.mark.parametrize("attack", ["rare-combination", "a3fl", "masquerade"])
+def test_a_backdoor_in_a_table_resumes_exactly(attack, gpu, data_dir, tmp_path):
+    table = {"task": "adult", "data-dir": data_dir, "train-rows": 2000, "test-rows": 500}
+    check_resumes(tmp_path, {**table, "attack": attack, "device": gpu}, rounds=4)
 
 
 @pytest.mark.parametrize("name", ["thorn", "trigger-test+median"])
