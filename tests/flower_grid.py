@@ -5,14 +5,15 @@ import itertools
 
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID, ErrorCode
-from flwr.serverapp import Grid
 from flwr.supercore.run import Run
 from flwr.supercore.task_identity import TaskIdentity
+
+from fedthorn.strategies.grid import BaseGrid
 
 RUN_ID = 1
 
 
-class LocalGrid(Grid):
+class LocalGrid(BaseGrid):
     """`client` is a ClientApp, or any function of (message, context); None from it is silence.
 
     `nodes` is a list of node ids, or a number of nodes. Their ids then lie above 2**63, as half
@@ -41,9 +42,6 @@ class LocalGrid(Grid):
     @property
     def run(self):
         return Run.create_empty(RUN_ID)
-
-    def create_message(self, content, message_type, dst_node_id, group_id, ttl=None):
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self):
         return list(self.nodes)

@@ -1,4 +1,4 @@
-"""Waiting for a grid's nodes, and a base for grids that change one thing about another."""
+"""Waiting for a grid's nodes, and the bases of our own grids."""
 
 import time
 from collections.abc import Iterable
@@ -20,7 +20,21 @@ def wait_for_nodes(grid: Grid, least: int) -> list[int]:
     return nodes
 
 
-class GridWrapper(Grid):
+class BaseGrid(Grid):
+    """With the one method that Flower asks of every grid, though it is the same for all."""
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+
+class GridWrapper(BaseGrid):
     """Passes every call on to `grid`."""
 
     def __init__(self, grid: Grid) -> None:
@@ -32,16 +46,6 @@ class GridWrapper(Grid):
     @property
     def run(self) -> Any:
         return self.grid.run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> Iterable[int]:
         return self.grid.get_node_ids()

@@ -8,13 +8,13 @@ import traceback
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from flwr.app import Message, RecordDict
+from flwr.app import Message
 from flwr.server.strategy import Strategy as OlderStrategy
-from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy
 
 from fedthorn.experiments.checking.stage import flower
 from fedthorn.experiments.checking.stage.stops import Crash
+from fedthorn.strategies.grid import BaseGrid
 
 LEAST_NODES = ("min_available_nodes", "min_train_nodes", "min_available_clients", "min_fit_clients")
 MOST_POLLS, MOST_POLLING_SECONDS = 8, 5
@@ -23,7 +23,7 @@ MOST_POLLS, MOST_POLLING_SECONDS = 8, 5
 Exchange = Callable[[list[Message]], list[Message]]
 
 
-class InProcessGrid(Grid):
+class InProcessGrid(BaseGrid):
     """Hands `exchange` every message pushed so far, once a reply to any is pulled.
 
     Attributes:
@@ -46,16 +46,6 @@ class InProcessGrid(Grid):
     @property
     def run(self) -> Any:
         return self._run
-
-    def create_message(
-        self,
-        content: RecordDict,
-        message_type: str,
-        dst_node_id: int,
-        group_id: str,
-        ttl: float | None = None,
-    ) -> Message:
-        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> list[int]:
         # The older API also polls from a thread of its own, which waits for nothing.
