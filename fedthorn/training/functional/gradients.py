@@ -17,7 +17,8 @@ def mean_gradient_updates(trainer: Trainer, model: Model, jobs: Sequence[Job]) -
         stack[:] = model[name]
     trainer.network.load_state_dict(model)
     for row, job in zip(trained.values, jobs, strict=True):
-        training = Training(sends="gradient").with_settings(job.recipe)
+        ends = (float(job.y.min()), float(job.y.max())) if job.y.is_floating_point() else None
+        training = Training(sends="gradient").with_settings(job.recipe, label_range=ends)
         gradient = client_update(trainer.network.train(), job.x, job.y, training, seed=job.seed)
         layers = trainer.layout.split(row)
         for name, part in gradient.items():
