@@ -84,6 +84,23 @@ def test_a_project_that_is_already_defended_passes_and_keeps_its_own_record(chec
     assert not (tmp_path / "record").exists()
 
 
+def test_every_play_has_the_whole_privacy_budget_and_spends_no_real_one(check, toy, tmp_path):
+    private = """
+    import torch
+    from fedthorn.client_app.privacy import dp_sgd
+    def step(weights, round, context):
+        model, rows = torch.nn.Linear(2, 2), torch.utils.data.TensorDataset(torch.zeros(10, 2))
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        with dp_sgd(model, optimizer, rows, context, batch_size=10, local_steps=1, rounds=3):
+            return (weights + 1) / 2
+    """
+    account = tmp_path / "account-{partition-id}.json"
+    site = f'privacy-epsilon=2 privacy-account="{account}"'
+    folder = check(toy(private), nodes=3, attack="offline", defense="project", node_config=site)
+    assert folder.found["project", "offline"]["outcome"] == "held"
+    assert not list(tmp_path.glob("account-*"))
+
+
 def test_a_defence_keeps_the_projects_server_optimiser(check, toy):
     project = toy("def strategy(): return FedAvgM(server_learning_rate=0.5)")
     folder = check(project, defense="median", attack="sign-flip(scale=4)")

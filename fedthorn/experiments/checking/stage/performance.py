@@ -4,6 +4,7 @@ import time
 import traceback
 from collections import defaultdict
 from contextlib import ExitStack, nullcontext
+from unittest.mock import patch
 
 import torch
 from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
@@ -12,6 +13,7 @@ from flwr.server import History
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import Result
 
+from fedthorn.client_app import privacy_account
 from fedthorn.client_app.data_hook import Handler, handled_by
 from fedthorn.core.seeds import derive
 from fedthorn.errors import FedthornError
@@ -86,6 +88,8 @@ class Performance:
             histories = stack.enter_context(flower.instances(History))
             stack.enter_context(flower.whole_rounds(self.grid))
             stack.enter_context(own_strategies_rehearsing(stage.seed, self.guard is not None))
+            # Each play is a run of its own, and spends no real site's privacy budget.
+            stack.enter_context(patch.object(privacy_account, "account_path", return_value=None))
             stack.enter_context(apps.seeded(stage.seed))
             server_app = apps.load(project.server_app, ServerApp, home)
             with apps.seeded(derive(stage.seed, "client app")):
