@@ -1,6 +1,8 @@
 import multiprocessing
+import shutil
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +15,7 @@ from fedthorn.client_app.privacy_account import Account, spend, usual_folder
 from fedthorn.errors import FedthornError
 from fedthorn.training.privacy.dp_sgd import Steps, spent
 
+STORED = Path(__file__).parents[1] / "fixtures/privacy-account-0.2.0/privacy-account.json"
 SITE = {"privacy-epsilon": 2.0}
 ROWS = torch.utils.data.TensorDataset(torch.zeros(10, 2))
 
@@ -56,6 +59,16 @@ def test_a_damaged_account_is_not_taken_for_a_new_one(tmp_path, text):
     with pytest.raises(FedthornError, match="is damaged"):
         one_round(SITE | {"privacy-account": str(path)})
     assert path.read_text() == text
+
+
+def test_what_an_earlier_release_spent_stays_spent(tmp_path):
+    path = Path(shutil.copy(STORED, tmp_path))
+    shown = CliRunner().invoke(app, ["show", str(path)]).output
+    assert "epsilon 1.18 of 2, at delta 1e-05\nSteps    105" in shown
+    with pytest.raises(FedthornError, match="is spent"):
+        spend(Steps(20.0, 1.0, 1), 1.18, 1e-5, path, None)
+    spend(Steps(20.0, 1.0, 1), 2.0, 1e-5, path, None)
+    assert Account.read(path).steps == ((4.0, 0.1, 100), (20.0, 1.0, 6))
 
 
 def test_an_account_that_would_not_last_stops_the_site(tmp_path):
