@@ -1,10 +1,11 @@
 """Writes settings.md from the settings classes. Run it through `make docs`."""
 
+from collections.abc import Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from fedthorn.cli.flags import metavar
 from fedthorn.settings.audit import AuditSettings
 from fedthorn.settings.check import CheckSettings
 from fedthorn.settings.federation import RunSettings
@@ -19,60 +20,82 @@ PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\
 # Settings
 
-<!-- Generated from the classes in fedthorn/settings by `make docs`. Edit those, not this. -->
+<!-- Generated from fedthorn/settings by `make docs`. -->
 
 A setting has one name. `per-round` is `--per-round 16` as a flag, `per-round = 16` in a TOML file
 or Flower's run config, and `per_round=16` in Python. The value `"auto"` stands for the default.
 A switch is `--published` or `--no-published` as a flag, and `true` or `false` in a file.
-`fedthorn list` names the tasks, models, defences and attacks.
+
+Every command takes `out`, an empty folder for its results. The default is a new one under `runs/`.
+Other shared settings are described once, and a later command's own default follows in brackets.
 """
 SECTIONS = (
-    ("`fedthorn run`", "`flwr run .` takes these too. See [Running](running.md).", RunSettings, ""),
-    (
-        "`fedthorn sweep`",
-        "A [sweep](sweeps.md) takes a run's settings, and these, which say where its runs go.",
-        Placement,
-        "",
-    ),
-    ("`fedthorn suite`", "See [the suite](suite.md).", SuiteSettings, ""),
-    ("`fedthorn check`", "See [the check](check.md).", CheckSettings, ""),
-    ("`fedthorn audit`", "See [the audit](audit.md).", AuditSettings, ""),
-    ("`fedthorn reconstruct`", "See [recordings](recordings.md).", ReconstructSettings, ""),
-    ("`fedthorn study`", "The name is the command's argument.", StudySettings, ""),
-    ("A site's node config", "These set [a site's privacy](privacy.md).", SitePrivacy, NODE_PREFIX),
+    ("`fedthorn run`", RunSettings, ""),
+    ("`fedthorn sweep`, besides a run's settings", Placement, ""),
+    ("`fedthorn suite`", SuiteSettings, ""),
+    ("`fedthorn check`", CheckSettings, ""),
+    ("`fedthorn audit`", AuditSettings, ""),
+    ("`fedthorn reconstruct`", ReconstructSettings, ""),
+    ("`fedthorn study`", StudySettings, ""),
+    ("A site's node config", SitePrivacy, NODE_PREFIX),
 )
-KINDS = {"N": "integer", "X": "number", "PATH": "path", "TEXT": "text"}
-BOUNDS = {"gt": ">", "ge": "≥", "lt": "<", "le": "≤"}
+BOUNDS = {"ge": "from", "lt": "below", "le": "up to"}
 
 
-def values(field: FieldInfo) -> str:
-    """What a setting accepts, as in `number > 0, ≤ 1`."""
-    if field.annotation is bool:
-        return f"switch, {'on' if field.default else 'off'} by default"
-    if words := choices(field):
-        return ", ".join(f"`{word}`" for word in words)
+@dataclass(frozen=True)
+class Setting:
+    """Two commands share a setting if only its default differs between them."""
+
+    name: str
+    values: str
+    meaning: str
+    default: str = field(compare=False)
+
+
+def values(declared: FieldInfo) -> str:
+    """A setting's choices, or its bounds unless they say only that it is positive."""
     bounds = [
-        f"{sign} {getattr(limit, name):,}"
-        for name, sign in BOUNDS.items()
-        for limit in field.metadata or declaration(field).metadata
-        if hasattr(limit, name)
+        f"{word} {getattr(bound, name):,}"
+        for name, word in BOUNDS.items()
+        for bound in declared.metadata or declaration(declared).metadata
+        if hasattr(bound, name) and (name != "ge" or bound.ge > 1)
     ]
-    return f"{KINDS[metavar(field)]} {', '.join(bounds)}".strip()
+    text = ", ".join(choices(declared)) or " ".join(bounds)
+    return text and f" ({text})"
 
 
-def table(options: type[Options], prefix: str) -> str:
+def settings(options: type[Options]) -> Iterator[Setting]:
     options.model_rebuild()
-    lines = ["| Setting | Values | Meaning |", "|---|---|---|"]
-    for field in options.model_fields.values():
-        meaning = describe(field).replace("|", "\\|")
-        lines.append(f"| `{prefix}{field.alias}` | {values(field)} | {meaning} |")
+    for declared in options.model_fields.values():
+        meaning, _, default = describe(declared).partition(" Default: ")
+        if declared.annotation is bool:
+            default = "on" if declared.default else "off"
+        if declared.alias != "out":
+            yield Setting(str(declared.alias), values(declared), meaning, default.removesuffix("."))
+
+
+def section(options: type[Options], prefix: str, defaults: dict[Setting, str]) -> str:
+    """A table of the settings that are not yet in `defaults`, then the names of the others."""
+    lines, shared = ["| Setting | Default | Meaning |", "|---|---|---|"], []
+    for each in settings(options):
+        name = f"`{prefix}{each.name}`"
+        if each not in defaults:
+            defaults[each] = each.default
+            lines.append(f"| {name}{each.values} | {each.default} | {each.meaning} |")
+        elif each.default == defaults[each]:
+            shared.append(name)
+        else:
+            shared.append(f"{name} ({each.default or 'none'})")
+    if shared:
+        lines.append(f"\nAs above: {', '.join(shared)}.")
     return "\n".join(lines)
 
 
 def page() -> str:
+    defaults: dict[Setting, str] = {}
     sections = [
-        f"## {title}\n\n{lead}\n\n{table(options, prefix)}\n"
-        for title, lead, options, prefix in SECTIONS
+        f"## {title}\n\n{section(options, prefix, defaults)}\n"
+        for title, options, prefix in SECTIONS
     ]
     return "\n".join([INTRODUCTION, *sections])
 

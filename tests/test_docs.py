@@ -120,7 +120,7 @@ def local_links(page):
     return [target for target in targets if target and "://" not in target]
 
 
-@each_page([*PAGES, ROOT / "examples" / "README.md"])
+@each_page([*PAGES, ROOT / "CHANGELOG.md", ROOT / "examples" / "README.md"])
 def test_links_lead_somewhere(page):
     for link in local_links(page):
         name, _, anchor = link.partition("#")

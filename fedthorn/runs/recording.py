@@ -1,4 +1,4 @@
-"""A recording: what clients were sent and what they returned. `docs/recordings.md` has the format.
+"""A recording: what clients were sent and what they returned. `docs/formats.md` has the format.
 
 The folder holds `recording.json`, which lists one safetensors file for each exchange of messages.
 """
