@@ -1,10 +1,9 @@
 """An audit's verdict and its four answers in plain words, for its page and for the terminal."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from fedthorn.report.drawing.pages import percent, plural
+from fedthorn.report.drawing.pages import interval, percent, plural
 from fedthorn.runs.folder import Row
 
 LEAKED = ("exposed", "partly-exposed")
@@ -52,10 +51,7 @@ class Question:
 
 
 def _interval(answer: Row) -> str:
-    if answer["low"] is None:
-        return ""
-    low, high = math.floor(100 * answer["low"]), math.ceil(100 * answer["high"])
-    return f" ({low}% to {high}%)"
+    return "" if answer["low"] is None else f" ({interval(answer['low'], answer['high'])})"
 
 
 def _rows(answer: Row) -> str:

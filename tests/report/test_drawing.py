@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from fedthorn.experiments.reporting import redraw
 from fedthorn.report.drawing.axes import Axis
 from fedthorn.report.drawing.charts import Bar, Series, bar_chart, line_chart
+from fedthorn.report.drawing.pages import interval
 from fedthorn.report.drawing.tables import Entry, Table
 from fedthorn.runs.sweep_folder import Cell, SweepFolder
 from fedthorn.settings.sweep import SweepGrid
@@ -94,3 +95,7 @@ def test_each_value_of_a_setting_gets_a_table_and_a_point_on_a_curve(swept, tmp_
 def test_settings_that_change_together_make_one_curve(swept):
     page = swept(case=[{"clients": 20, "per-round": 5}, {"clients": 60, "per-round": 15}])
     assert page.count('aria-label="none by clients"') == 1
+
+
+def test_rounding_never_narrows_an_interval():
+    assert interval(0.686, 0.923) == "68% to 93%"

@@ -1,5 +1,6 @@
 """The templates that every report is rendered through. They escape all text."""
 
+import math
 from functools import cache
 from importlib import resources
 from typing import Any
@@ -17,6 +18,11 @@ def render(template: str, /, **context: Any) -> Markup:
 
 def percent(share: float | None, digits: int = 1) -> str:
     return MISSING if share is None else f"{share:.{digits}%}"
+
+
+def interval(low: float, high: float) -> str:
+    """In whole percent, rounded outwards."""
+    return f"{math.floor(100 * low)}% to {math.ceil(100 * high)}%"
 
 
 def duration(seconds: float | None) -> str:
@@ -45,5 +51,5 @@ def _environment() -> Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"percent": percent, "duration": duration, "plural": plural}
+    environment.filters |= {each.__name__: each for each in (percent, interval, duration, plural)}
     return environment
