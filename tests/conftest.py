@@ -1,15 +1,13 @@
 import os
 import signal
-import socket
 import sysconfig
-import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from pathlib import Path
 
-import psutil
 import pytest
 from hypothesis import settings
 
+from benchmarks.check import superlink
 from fedthorn.core.offline import offline_environment
 
 THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -52,19 +50,6 @@ def data_dir():
 @pytest.fixture(scope="module")
 def flwr_environment(tmp_path_factory):
     """A SuperLink of the tests' own, on loopback, which `flwr run` takes for its local one."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1])
-    home = tmp_path_factory.mktemp("flwr")
-    environment = os.environ | {"FLWR_HOME": str(home), "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": port}
-    command = ["flower-superlink", "--insecure", "--simulation", "--host", "127.0.0.1"]
-    link = psutil.Popen([*command, "--port", port], env=environment, cwd=home)
-    try:
-        while not any(each.status == psutil.CONN_LISTEN for each in link.net_connections()):
-            assert link.poll() is None
-            time.sleep(0.2)
+    environment = dict(os.environ)
+    with superlink(tmp_path_factory.mktemp("flwr"), environment):
         yield environment
-    finally:
-        for process in [*link.children(recursive=True), link]:
-            with suppress(psutil.NoSuchProcess):
-                process.kill()
-        link.wait()
