@@ -37,7 +37,18 @@ def test_the_bound_leaves_few_unequal_sites_as_they_are(growth, idle):
 
 
 def test_an_update_is_clipped_to_the_length_that_its_count_accounts_for():
-    assert_close(bounded([16, 800, 4, 2, 1], UNEQUAL)[0], [16, 1.25 * 8, 4, 2, 1])
+    counts = [1000, 800, 600, 400, 200]
+    assert_close(bounded([10, 800, 6, 4, 2], counts)[0], [10, 1.25 * 8, 6, 4, 2])
+
+
+def test_the_others_may_together_match_a_site_that_outweighs_them_and_no_more():
+    """No usual length is under the median, 4, so they have 1.25·(800·8 + 700·4) = 11,500."""
+    norms, _ = bounded([16, 800, 4, 2, 1], UNEQUAL)
+    assert_close(norms, [16, 1.25 * 8 * (1600 * 16) / 11_500, 4, 2, 1])
+
+
+def test_a_tiny_site_gains_at_most_three_times_its_limit_from_a_huge_one():
+    assert_close(bounded([1, 1, 1, 1e6], [1000, 100, 10, 1])[0], [1, 1, 1, 3 * 1.25])
 
 
 def test_a_count_may_reach_as_far_above_the_median_as_the_others_spread():

@@ -10,6 +10,7 @@ from fedthorn.errors import require
 
 NORM_LIMIT = 1.25
 COUNT_LIMIT = 2.0
+MOST_LEEWAY = 3.0
 
 
 class Bound(Stage):
@@ -20,6 +21,9 @@ class Bound(Stage):
     That would cut a large site twice where sites are few and unequal. So under 16 clients, counts
     may reach as far as the others' spread bears out, and a norm is compared with the usual one for
     such a count. A count that the operator vouches for is never cut.
+
+    Where one of so few sites outweighs all the others, clipping them hands it the model, and a
+    fault of its own goes uncorrected. So they have `leeway`.
     """
 
     def __init__(self, norm: float = NORM_LIMIT, count: float = COUNT_LIMIT) -> None:
@@ -37,9 +41,21 @@ class Bound(Stage):
             excess = sizes.excess_length(borne_out.log(), (norms / usual).log(), trained).exp()
             usual = torch.maximum(usual, (norms / excess).where(trained, 0.0))
         counts = cap_counts(claims, self.count).maximum(borne_out)
-        clipped = updates.clipped(self.norm * usual)
+        limits = self.norm * usual
+        if few and usual.min() > 0:
+            limits = limits * leeway(counts, norms, limits)
+        clipped = updates.clipped(limits)
         clipped.counts = counts
         return clipped
+
+
+def leeway(counts: Tensor, norms: Tensor, limits: Tensor) -> Tensor:
+    """A factor on each limit: for all but the largest site, the most up to `MOST_LEEWAY` at which
+    their Σ count · limit stays within its count · clipped norm.
+    """
+    others = torch.arange(len(counts), device=counts.device) != counts.argmax()
+    factor = (counts * norms.minimum(limits))[~others] / (counts * limits)[others].sum()
+    return factor.clamp(1, MOST_LEEWAY).where(others, 1.0)
 
 
 def cap_counts(counts: Tensor, limit: float = COUNT_LIMIT) -> Tensor:
