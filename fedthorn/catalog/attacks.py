@@ -36,6 +36,7 @@ ATTACKS = Registry(
         "undertow": "fedthorn.attacks.adaptive.undertow:Undertow",
         "surge": "fedthorn.attacks.adaptive.surge:Surge",
         "backwash": "fedthorn.attacks.adaptive.backwash:Backwash",
+        "evolve": "fedthorn.attacks.adaptive.evolve:Evolve",
         "badnets": "fedthorn.attacks.backdoor.badnets:Backdoor",
         "model-replacement": "fedthorn.attacks.backdoor.model_replacement:ModelReplacement",
         "dba": "fedthorn.attacks.backdoor.dba:DBA",
