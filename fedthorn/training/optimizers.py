@@ -34,9 +34,13 @@ class OptimizerState(NamedTuple):
         steps = torch.zeros((), device=weight.device)
         return cls(torch.zeros_like(weight), torch.zeros_like(weight), steps)
 
-    def first_rows(self, count: int) -> Self:
-        """A view for the first clients of a stack, which have all taken the same steps."""
-        return type(self)(self.first_moment[:count], self.second_moment[:count], self.steps)
+    def rows(self, part: slice) -> Self:
+        """A view for some clients of a stack, which have all taken the same steps."""
+        return type(self)(self.first_moment[part], self.second_moment[part], self.steps)
+
+    def used_by(self, recipe: Recipe) -> list[Tensor]:
+        """What has to be zero when a job begins."""
+        return list(self) if recipe.local_optimizer == "adam" else [self.first_moment]
 
 
 def excess(norm: Tensor, recipe: Recipe) -> Tensor:

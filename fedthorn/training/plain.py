@@ -40,9 +40,10 @@ class PlainTrainer:
 
     def load(self, model: Model) -> None:
         self.network.load_state_dict(model)
-        torch._foreach_zero_([part for state in self.states.values() for part in state])
 
     def begin(self, job: Job) -> None:
+        used = [part for state in self.states.values() for part in state.used_by(job.recipe)]
+        torch._foreach_zero_(used)
         self.rate.fill_(job.recipe.learning_rate)
         if job.frozen is not None:
             self.frozen.copy_(job.frozen)

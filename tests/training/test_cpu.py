@@ -9,6 +9,7 @@ from torch import nn
 
 from fedthorn.core.seeds import torch_seeded
 from fedthorn.tasks.models import mlp
+from fedthorn.training.batched import images, products
 from fedthorn.training.batched.replica import Replica
 from fedthorn.training.batched.vectorised import VmapTrainer
 from fedthorn.training.job import Job
@@ -77,6 +78,10 @@ STACKED = {
     "tied": lambda: dense(*[nn.Linear(8, 8), nn.Tanh()] * 2),
     "pooled": lambda: convolutional(nn.ReLU(inplace=True), nn.MaxPool2d(2), nn.Dropout2d(0.3)),
     "batch-norm-2d": lambda: convolutional(nn.BatchNorm2d(4), nn.SiLU(), nn.AvgPool2d(2)),
+    "thin-strided": lambda: convolutional(nn.Tanh(), nn.Conv2d(4, 4, (3, 2), (2, 3), (1, 1))),
+    "odd-rows": lambda: convolutional(nn.Conv2d(4, 2, 2), nn.Conv2d(2, 4, 2)),
+    "dilated": lambda: convolutional(nn.Conv2d(4, 4, 3, 1, "same"), nn.Conv2d(4, 4, 2, 1, 0, 2)),
+    "in-place": lambda: dense(nn.ReLU(inplace=True)),
     "group-norm": lambda: convolutional(nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 3, groups=2)),
 }
 REPLICATED = {
@@ -131,6 +136,32 @@ def test_clients_trained_together_match_plain_training(name, recipe, caplog):
     assert way(trainer, jobs) is (VmapTrainer if name in STACKED else Replica)
     assert_plain(trainer, model, jobs)
     assert not caplog.text
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("name", ["mlp", "in-place", "adapted", "lstm"])
+def test_products_by_onednn_match_plain_training(name, monkeypatch):
+    monkeypatch.setattr(products, "LARGE_PRODUCT", 1)
+    monkeypatch.setattr(products, "prefers_onednn", lambda: True)
+    trainer, model, jobs = prepared(NETWORKS.get(name, lambda: mlp(SHAPE, CLASSES, "8-5")))
+    assert name == "mlp" or way(trainer, jobs) is (Replica if name == "lstm" else VmapTrainer)
+    assert_plain(trainer, model, jobs)
+
+
+@pytest.mark.parametrize("lanes", [8, 16])
+@pytest.mark.parametrize("height", [8, 9, 10, 11])
+@pytest.mark.parametrize(("channels", "stride", "padding"), [(1, 1, 0), (3, 2, 2), (5, (3, 1), 1)])
+def test_a_stacks_convolution_is_each_clients_own(
+    channels, stride, padding, height, lanes, monkeypatch
+):
+    monkeypatch.setattr(images, "LANES", lanes)
+    with torch_seeded(0):
+        x, weight = torch.randn(3, 2, channels, height, 7), torch.randn(3, 4, channels, 3, 2)
+        bias = torch.randn(3, 4)
+    found = images.parted(images.convolve(x, weight, bias, stride, padding), 3)
+    clients = zip(x, weight, bias, strict=True)
+    expected = torch.stack([nn.functional.conv2d(*each, stride, padding) for each in clients])
+    torch.testing.assert_close(images.channels_first(found), expected)
 
 
 @pytest.mark.parametrize("name", PLAIN)

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 
+import torch
+
 from fedthorn.core.layout import Model
 from fedthorn.training.batched.replica import Replica
 from fedthorn.training.batched.stacked import StackedTrainer, stack_size
@@ -34,11 +36,20 @@ MOST_THIN_WEIGHTS = 2**18
 def for_cpu(plain: PlainTrainer, dense: bool) -> BatchTrainer | None:
     """How to train this network's clients, or None if always one at a time."""
     layout, device = plain.layout, plain.device
+    _keep_freed_memory()
     if not dense:
         return CpuTrainer(plain) if layout.size <= MOST_COPIED_WEIGHTS else None
     make, size = partial(StackedTrainer, layout, device), stack_size(layout, device)
     # Layers too wide for a stack keep the cores busy by themselves.
     return ThreadedTrainer(make, size, splits_kernels=False) if size >= FEWEST_STACKED else make()
+
+
+def _keep_freed_memory() -> None:
+    """Stop glibc returning each step's activations to the system, which clears them for the next.
+
+    It keeps twice the largest block that has been freed, if that was under 32 MiB: see mallopt(3).
+    """
+    torch.empty(2**25 - 2**16, dtype=torch.uint8)
 
 
 class CpuTrainer:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from fedthorn.training.batched.products import multiply
 from fedthorn.training.job import PADDING
 
 CPU_PREDICTION_BATCH, GPU_PREDICTION_BATCH = 1024, 16_384
@@ -73,12 +74,12 @@ def backpropagate(
     inputs = []
     for layer in layers:
         inputs.append(x.relu_() if layer else x)
-        x = torch.baddbmm(weights[layer + 1].unsqueeze(1), x, weights[layer].mT)
+        x = multiply(x, weights[layer].mT, weights[layer + 1])
 
     error = OUTPUT_ERRORS[loss](x, labels)
     for layer in reversed(layers):
         x = inputs.pop()
-        torch.bmm(error.mT, x, out=out[layer])
+        multiply(error.mT, x, out=out[layer])
         torch.sum(error, 1, out=out[layer + 1])
         if layer:
-            error = torch.ops.aten.threshold_backward(error @ weights[layer], x, 0)
+            error = torch.ops.aten.threshold_backward(multiply(error, weights[layer]), x, 0)

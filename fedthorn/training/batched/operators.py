@@ -12,6 +12,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedthorn.training.batched import products
+
 Operator = Callable[..., Any]
 
 
@@ -36,7 +38,7 @@ def for_one(generator: torch.Generator) -> Substitutes:
         mask = x.new_empty(mask_shape(x.shape, axes)) if usual else torch.empty_like(x)
         return x * draw_mask(mask, p, generator)
 
-    return Substitutes(with_dropout(drop))
+    return Substitutes(with_dropout(drop) | {functional.linear: products.linear})
 
 
 def with_dropout(drop: Callable[[Tensor, int | None, float], Tensor]) -> dict[Operator, Operator]:

@@ -61,7 +61,7 @@ class StackedTrainer:
         self.positions[: len(jobs)] = upload(self.feed.load(jobs), start.device)
         self.rate.fill_(recipe.learning_rate)
         weights.copy_(start)
-        torch._foreach_zero_(list(self.state.first_rows(len(jobs))))
+        torch._foreach_zero_(self.state.rows(slice(len(jobs))).used_by(recipe))
         freezing = any(job.frozen is not None for job in jobs)
         if freezing:
             for mask, job in zip(self.frozen, jobs, strict=False):
@@ -97,4 +97,4 @@ class StackedTrainer:
             # Clipping is rare, but a graph cannot branch.
             if self.on_gpu or (divisors > 1).any():
                 gradients /= divisors
-        descend([weights], [gradients], [self.state.first_rows(count)], recipe, self.rate)
+        descend([weights], [gradients], [self.state.rows(slice(count))], recipe, self.rate)

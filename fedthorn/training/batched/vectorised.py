@@ -3,19 +3,22 @@
 import copy
 from collections.abc import Sequence
 from itertools import groupby
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedthorn.core.layout import Model
 from fedthorn.training.batched.dense import OUTPUT_ERRORS
 from fedthorn.training.batched.feed import BatchBuffers
 from fedthorn.training.batched.operators import for_one
-from fedthorn.training.batched.stack_operators import for_stack, laid_out_like
+from fedthorn.training.batched.stack_operators import for_stack, seen
 from fedthorn.training.job import Job, Trained
 from fedthorn.training.optimizers import OptimizerState, descend, excess
 from fedthorn.training.plain import PlainTrainer
 from fedthorn.training.recipe import Recipe
+
+_Views = tuple[dict[str, Tensor], dict[str, OptimizerState]]
 
 
 class VmapTrainer:
@@ -31,14 +34,19 @@ class VmapTrainer:
         self.network = copy.deepcopy(like.network).train()
         self.feed = BatchBuffers(like.device)
         self.seats = 0
-        arrays = self.network.state_dict(keep_vars=True)
+        self.arrays = arrays = self.network.state_dict(keep_vars=True)
         first_names = {id(array): name for name, array in reversed(arrays.items())}
         self.homes = {name: first_names[id(array)] for name, array in arrays.items()}
         """Tied weights have several names, and are stacked under the first."""
-        self.buffers = [name for name, _ in self.network.named_buffers() if name in arrays]
+        buffers = [name for name, _ in self.network.named_buffers() if name in arrays]
+        self.stacked = [*like.weights, *buffers]
+        self.slots = [
+            (self.homes[name], *_slot(self.network, name))
+            for name in arrays
+            if self.homes[name] in self.stacked
+        ]
 
     def train(self, model: Model, jobs: Sequence[Job], rows: Sequence[int], into: Trained) -> None:
-        self.network.load_state_dict(model)
         firsts = self.feed.load(jobs)
         seats = sorted(
             zip(map(self._batches, jobs, firsts), jobs, rows, strict=True),
@@ -65,15 +73,14 @@ class VmapTrainer:
         count = len(jobs)
         if count > self.seats:  # Kept between rounds, since the system clears each new page.
             self.seats = count
-            self.stacks = {
-                n: _empty_stack(model[n], count) for n in (*self.like.weights, *self.buffers)
-            }
+            self.stacks = {name: _empty_stack(model[name], count) for name in self.stacked}
             self.states = {n: OptimizerState.like(self.stacks[n]) for n in self.like.weights}
-        for name, stack in self.stacks.items():
-            stack[:count] = model[name]
-        torch._foreach_zero_(
-            [part for state in self.states.values() for part in state.first_rows(count)]
-        )
+            self._views: dict[tuple[int, int], _Views] = {}
+        for name, home in self.homes.items():
+            target = self.stacks[home][:count] if home in self.stacks else self.arrays[name]
+            target.detach().copy_(model[name])
+        for state in self.states.values():
+            torch._foreach_zero_(state.rows(slice(count)).used_by(jobs[0].recipe))
         self.generators = [torch.Generator().manual_seed(job.seed) for job in jobs]
         self.frozen = {}
         if any(job.frozen is not None for job in jobs):
@@ -85,8 +92,8 @@ class VmapTrainer:
         self, part: slice, positions: Tensor, sizes: Sequence[int], recipe: Recipe, done: int
     ) -> None:
         x, labels = (each[:, : max(sizes)] for each in self.feed.next(positions))
-        arrays = {name: stack[part] for name, stack in self.stacks.items()}
-        leaves = [arrays[name].requires_grad_() for name in self.states]
+        arrays, own_states = self._seats(part)
+        leaves = [arrays[name] for name in own_states]
         outputs = self._forward(arrays, x, self.generators[part], sizes).reshape(*x.shape[:2], -1)
         error = OUTPUT_ERRORS[recipe.loss](outputs.detach().clone(), labels)
         # A scalar, since handing autograd the error itself would import SymPy.
@@ -95,13 +102,15 @@ class VmapTrainer:
         weights, gradients, states = [], [], []
         for name, weight, gradient in zip(self.states, leaves, found, strict=True):
             if gradient is not None:
-                gradient = laid_out_like(weight, gradient)  # as the fused optimisers assume
+                gradient = _laid_out_like(weight, gradient)  # as the fused optimisers assume
                 if self.frozen:
                     gradient.masked_fill_(self.frozen[name][part], 0)
-                first, second, steps = self.states[name]
                 weights.append(weight)
                 gradients.append(gradient)
-                states.append(OptimizerState(first[part], second[part], steps.fill_(done)))
+                states.append(own_states[name])
+        if recipe.local_optimizer == "adam":
+            for state in states:
+                state.steps.fill_(done)
         if recipe.max_grad_norm:
             _clip(gradients, recipe)
         descend(weights, gradients, states, recipe, torch.tensor(recipe.learning_rate))
@@ -113,17 +122,30 @@ class VmapTrainer:
         generators: Sequence[torch.Generator],
         sizes: Sequence[int],
     ) -> Tensor:
-        alone = len(x) == 1
-
-        def one_client(arrays: dict[str, Tensor], x: Tensor) -> Tensor:
-            named = {name: arrays[home] for name, home in self.homes.items() if home in arrays}
+        def one_client(x: Tensor) -> Tensor:
+            alone = len(sizes) == 1
+            own = {name: each[0] if alone else seen(each) for name, each in arrays.items()}
+            # What `functional_call` does, without its checks and without putting anything back.
+            for home, holder, key in self.slots:
+                holder[key] = own[home]
             with for_one(*generators) if alone else for_stack(generators, sizes):
-                return torch.func.functional_call(self.network, named, x, tie_weights=False)
+                return self.network(x)
 
-        if alone:
-            return one_client({name: stack[0] for name, stack in arrays.items()}, x[0])
+        if len(x) == 1:
+            return one_client(x[0])
         # Dropout draws each client's mask itself, and `train_apart` notices any other draw.
-        return torch.vmap(one_client, randomness="same")(arrays, x)
+        return torch.vmap(one_client, randomness="same")(x)
+
+    def _seats(self, part: slice) -> _Views:
+        """These clients' arrays and optimiser states."""
+        if (key := (part.start, part.stop)) not in self._views:
+            arrays = {
+                name: stack[part].requires_grad_(name in self.states)
+                for name, stack in self.stacks.items()
+            }
+            states = {name: state.rows(part) for name, state in self.states.items()}
+            self._views[key] = arrays, states
+        return self._views[key]
 
     def _store(self, model: Model, rows: list[int], into: Trained) -> None:
         for name, updates in self.like.layout.split(into.values).items():
@@ -136,11 +158,26 @@ class VmapTrainer:
             stack[rows] = self.stacks[home][: len(rows)] if home in self.stacks else model[name]
 
 
+def _slot(network: nn.Module, name: str) -> tuple[dict[str, Any], str]:
+    """Where the network looks for one of its weights or buffers."""
+    path, _, key = name.rpartition(".")
+    module = network.get_submodule(path)
+    return module._parameters if key in module._parameters else module._buffers, key
+
+
 def _empty_stack(array: Tensor, count: int) -> Tensor:
     """A convolution's weights are channels last, as their gradients will be."""
     if array.ndim == 4:
         return array.new_empty(count, *array.movedim(1, -1).shape).movedim(-1, 2)
     return array.new_empty(count, *array.shape)
+
+
+def _laid_out_like(like: Tensor, tensor: Tensor) -> Tensor:
+    """`tensor`, copied if its values lie in another order in memory than those of `like`."""
+    axes = zip(like.shape, like.stride(), tensor.stride(), strict=True)
+    if all(length == 1 or ours == theirs for length, ours, theirs in axes):
+        return tensor
+    return torch.empty_like(like).copy_(tensor)
 
 
 def _clip(gradients: list[Tensor], recipe: Recipe) -> None:
