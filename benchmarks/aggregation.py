@@ -2,10 +2,11 @@
 
     python -m benchmarks.aggregation [flower] [fedavg] [byzfl] [memory] [growth] [--cpu-time]
 
-By default it runs the first two, as the others take minutes.
+By default it runs the first two, in under a minute. The others take minutes.
 `--cpu-time` counts processor seconds in place of the clock's, for a busy machine.
 """
 
+import gc
 import logging
 import os
 import sys
@@ -31,7 +32,7 @@ Clock = Callable[[], float]
 
 CLIENTS = 32
 ROUNDS = [(n, models.mlp) for n in (10, 40, 400)] + [(n, models.alexnet) for n in (10, 40)]
-MOST_FOR_BULYAN = 40  # Flower's takes minutes on hundreds
+MOST_FOR_BULYAN = 2**28  # clients² × weights: Flower's takes minutes on more
 UPDATE_SIZE = 1e-3
 PROBE = 16  # ByzFL's quicker array type is found on this fraction of the coordinates
 EVERY_RULE = [*(name for name in DEFENSES.entries if name != ORACLE), "arc+nnm+trimmed-mean"]
@@ -42,6 +43,7 @@ def best_time(clock: Clock, prepare: Callable[[], Callable[[], object]], repeats
     times = []
     for _ in range(repeats):
         work = prepare()
+        gc.collect()  # or a full collection, which outlasts a small round, falls on either side
         started = clock()
         work()
         times.append(clock() - started)
@@ -112,7 +114,7 @@ def against_flower(clock: Clock) -> None:
     print("|---" * 6 + "|")
     for n, network in ROUNDS:
         round = Round(network((1, 28, 28), 10).state_dict(), n)
-        f = {"num_malicious_nodes": (n - 3) // 4}
+        values, f = round.size // 4, {"num_malicious_nodes": (n - 3) // 4}
         cases = [
             (ours.Median, flower.FedMedian, {}),
             (ours.TrimmedMean, flower.FedTrimmedAvg, {"beta": 0.25}),
@@ -123,13 +125,13 @@ def against_flower(clock: Clock) -> None:
         cells = []
         for *makers, options in cases:
             mine, theirs = (partial(round.prepare, make(**options)) for make in makers)
-            if makers[0] is ours.Bulyan and n > MOST_FOR_BULYAN:
+            if makers[0] is ours.Bulyan and n * values > MOST_FOR_BULYAN:
                 cells.append("not run")
                 continue
             first = best_time(clock, mine, 1)
             peer = best_time(clock, theirs, 1 if makers[0] is ours.Bulyan else 2)
             cells.append(f"{peer / first:.1f}×")
-        print(f"| {n} × {round.size // (4 * n):,} | {' | '.join(cells)} |", flush=True)
+        print(f"| {n} × {values // n:,} | {' | '.join(cells)} |", flush=True)
 
 
 def against_fedavg(clock: Clock) -> None:

@@ -19,6 +19,8 @@ Arrays = Mapping[str, NDArray[Any]]
 
 MOST_HELD = 2**25
 """Up to this many values (128 MiB), a round's updates are subtracted once and held."""
+LONGEST_HELD = 2**21
+"""Longer updates stream in blocks so wide that a pass costs less than fresh memory does."""
 BLOCK = 2**19
 """Values per block, so that it stays in cache between being made and being used."""
 NARROWEST = 2048
@@ -153,7 +155,8 @@ def subtracted(
                 stack[row] = arrays[name]
         buffers[name] = torch.from_numpy(stack)
     facts |= {"clients": list(trained), "buffers": buffers}
-    if hold or len(rows) * rows.shape[1] <= MOST_HELD:
+    n, d = rows.shape
+    if hold or (n * d <= MOST_HELD and d <= LONGEST_HELD):
         return Updates(rows[:, :], model, **facts)
     return StreamedUpdates(rows, model, **facts)  # type: ignore[arg-type]
 

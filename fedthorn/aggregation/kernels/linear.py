@@ -20,6 +20,8 @@ GPU_BLOCK = 2**26
 # and few enough that float32 sums over them stay accurate.
 CPU_STREAM = 2**15
 VALUES_PER_THREAD = 2**22  # on fewer, a thread costs more than it saves
+# A matrix product first copies its factors, which for a few long rows is most of its work.
+FEW_ROWS, LONG_ROW = 12, 2**13
 
 
 def empty_rows(n: int, d: int, device: torch.device | str = "cpu") -> Tensor:
@@ -69,7 +71,12 @@ def gram(block: Tensor) -> Tensor:
         return block @ block.T
     array = block.numpy()
     with np.errstate(over="ignore", invalid="ignore"):  # screening reports these, per client
-        return torch.from_numpy(array @ array.T)
+        if len(array) > FEW_ROWS or array.shape[1] < LONG_ROW:
+            return torch.from_numpy(array @ array.T)
+        products = np.empty((len(array), len(array)), array.dtype)
+        for row in range(len(array)):
+            products[row, : row + 1] = products[: row + 1, row] = array[: row + 1] @ array[row]
+        return torch.from_numpy(products)
 
 
 def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:
