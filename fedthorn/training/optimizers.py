@@ -48,6 +48,11 @@ def excess(norm: Tensor, recipe: Recipe) -> Tensor:
     return norm.add(NORM_EPSILON).div_(recipe.max_grad_norm).clamp_(min=1)
 
 
+def may_clip(norms: Tensor, recipe: Recipe) -> bool:
+    """False if `excess` is 1 for all these norms, which is quicker to tell. A NaN hides others."""
+    return not norms.max().item() + NORM_EPSILON <= recipe.max_grad_norm
+
+
 @torch.no_grad()
 def descend(
     weights: list[Tensor],

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import torch
@@ -12,7 +13,7 @@ from fedthorn.training.batched.dense import backpropagate
 from fedthorn.training.batched.feed import BatchBuffers, upload
 from fedthorn.training.batched.graphs import GraphStream, Stream
 from fedthorn.training.job import Job, Trained
-from fedthorn.training.optimizers import OptimizerState, descend, excess
+from fedthorn.training.optimizers import OptimizerState, descend, excess, may_clip
 from fedthorn.training.recipe import Recipe
 
 MOST_WEIGHTS_ON_CPU = 1_000_000
@@ -69,7 +70,8 @@ class StackedTrainer:
 
         self.stream.fork(self.feed.version)
         try:
-            with self.stream.current():
+            # Without autograd's bookkeeping, a small network's step is a tenth shorter.
+            with self.stream.current(), nullcontext() if self.on_gpu else torch.inference_mode():
                 self._run_steps(jobs, freezing)
         finally:
             self.stream.join()
@@ -93,8 +95,8 @@ class StackedTrainer:
         if freezing:
             gradients.masked_fill_(self.frozen[:count], 0)
         if recipe.max_grad_norm:
-            divisors = excess(torch.linalg.vector_norm(gradients, dim=1, keepdim=True), recipe)
+            norms = torch.linalg.vector_norm(gradients, dim=1, keepdim=True)
             # Clipping is rare, but a graph cannot branch.
-            if self.on_gpu or (divisors > 1).any():
-                gradients /= divisors
+            if self.on_gpu or may_clip(norms, recipe):
+                gradients /= excess(norms, recipe)
         descend([weights], [gradients], [self.state.rows(slice(count))], recipe, self.rate)

@@ -14,7 +14,7 @@ from fedthorn.training.batched.feed import BatchBuffers
 from fedthorn.training.batched.operators import for_one
 from fedthorn.training.batched.stack_operators import for_stack, seen
 from fedthorn.training.job import Job, Trained
-from fedthorn.training.optimizers import OptimizerState, descend, excess
+from fedthorn.training.optimizers import OptimizerState, descend, excess, may_clip
 from fedthorn.training.plain import PlainTrainer
 from fedthorn.training.recipe import Recipe
 
@@ -186,7 +186,8 @@ def _clip(gradients: list[Tensor], recipe: Recipe) -> None:
         torch.linalg.vector_norm(g, dim=(*range(1, g.ndim),)) if g.ndim > 1 else g
         for g in gradients
     ]
-    divisors = excess(torch.linalg.vector_norm(torch.stack(norms), dim=0), recipe)
-    if not (divisors == 1).all():
+    totals = torch.linalg.vector_norm(torch.stack(norms), dim=0)
+    if may_clip(totals, recipe):
+        divisors = excess(totals, recipe)
         for gradient in gradients:
             gradient /= divisors.view(-1, *[1] * (gradient.ndim - 1))
