@@ -1,6 +1,8 @@
 """How much of a batch was recovered, always beside what can be scored without the update."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,9 @@ from fedthorn.leakage.result import Reconstruction
 from fedthorn.tables.columns import NumericColumn
 from fedthorn.tables.encoder import TableEncoder
 from fedthorn.tables.encodings import Floats, Integers
+
+BLOCK = 2**15
+"""Pairs of rows that are compared at a time, so that their differences stay in the cache."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +34,6 @@ class Score:
 
     Attributes:
         attack: The reconstruction against the batch.
-        marginal: Rows with every cell drawn from its own column, against the batch.
         unrelated: Real rows that the client never used, against the batch.
         swapped: The reconstruction against batches that the client never used.
         pairing: ``pairing[i]`` is the reconstructed row matched to true row i.
@@ -37,11 +41,16 @@ class Score:
     """
 
     attack: Accuracy
-    marginal: Accuracy
     unrelated: Accuracy
     swapped: Accuracy
     pairing: Integers
     correct: NDArray[np.bool_]
+    _marginal: Callable[[], Accuracy] = field(repr=False)
+
+    @cached_property
+    def marginal(self) -> Accuracy:
+        """Rows with every cell drawn from its own column, against the batch. Paired when asked."""
+        return self._marginal()
 
     @property
     def control(self) -> Accuracy:
@@ -92,11 +101,11 @@ def score(
     pairing, correct = pair_rows(guess, batch, encoder)
     return Score(
         attack=_accuracy([correct], encoder),
-        marginal=_accuracy([pair_rows(rows, batch, encoder)[1] for rows in shuffled], encoder),
-        unrelated=_accuracy([pair_rows(rows, batch, encoder)[1] for rows in strangers], encoder),
+        unrelated=_floor(strangers, batch, encoder),
         swapped=_accuracy([pair_rows(guess, rows, encoder)[1] for rows in strangers], encoder),
         pairing=pairing,
         correct=correct,
+        _marginal=partial(_floor, shuffled, batch, encoder),
     )
 
 
@@ -125,10 +134,18 @@ def _tolerances(encoder: TableEncoder) -> list[float]:
 def _right_cells(guess: Floats, truth: Floats, encoder: TableEncoder) -> NDArray[np.uint16]:
     """Return how many cells each true row shares with each guessed one."""
     right = np.zeros((len(truth), len(guess)), dtype=np.uint16)
-    columns = zip(truth.T.copy(), guess.T.copy(), _tolerances(encoder), strict=True)
-    for true, found, tolerance in columns:
-        right += np.abs(true[:, None] - found) <= tolerance if tolerance else true[:, None] == found
+    columns = list(zip(truth.T.copy(), guess.T.copy(), _tolerances(encoder), strict=True))
+    height = max(1, BLOCK // max(1, len(guess)))
+    for first in range(0, len(truth), height):
+        rows = slice(first, first + height)
+        for column, found, tolerance in columns:
+            true = column[rows, None]
+            right[rows] += np.abs(true - found) <= tolerance if tolerance else true == found
     return right
+
+
+def _floor(guesses: list[Floats], truth: Floats, encoder: TableEncoder) -> Accuracy:
+    return _accuracy([pair_rows(guess, truth, encoder)[1] for guess in guesses], encoder)
 
 
 def _accuracy(trials: list[NDArray[np.bool_]], encoder: TableEncoder) -> Accuracy:
