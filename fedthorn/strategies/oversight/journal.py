@@ -23,10 +23,10 @@ logger = getLogger("flwr.fedthorn")
 KIND = "strategy"
 TABLES = ("rounds", "clients", "metrics")
 LOCK_NAME = ".lock"
-FEW_ROWS = 5000
+FEW_ROWS = 100
 """Up to this many decisions, the report is redrawn after every round."""
-REDRAW_SECONDS = 60.0
-"""Past that, at most this often, and at the end."""
+PAUSE, LONGEST_PAUSE = 20, 60.0
+"""Past that, it rests for this many times what drawing took, or at most this many seconds."""
 
 
 class Journal:
@@ -43,7 +43,7 @@ class Journal:
         self.run = ""
         self._lock: FileLock | None = None
         self._rows, self._torn = 0, False
-        self._drawn, self._stale = 0.0, False
+        self._due, self._stale = 0.0, False
         self._require_ours()
 
     @property
@@ -88,11 +88,12 @@ class Journal:
             self.checkpoint.chmod(0o600)  # it holds the defence's random state
 
     def redraw(self) -> None:
-        due = self._rows <= FEW_ROWS or time.monotonic() >= self._drawn + REDRAW_SECONDS
-        if self._stale and due:
+        started = time.monotonic()
+        if self._stale and (self._rows <= FEW_ROWS or started >= self._due):
             with self._guarded("the report"):
                 _sum_up(self.folder)
-            self._drawn, self._stale = time.monotonic(), False
+            now = time.monotonic()
+            self._due, self._stale = now + min(PAUSE * (now - started), LONGEST_PAUSE), False
 
     def close(self, status: str, **extra: str) -> None:
         if self._lock is not None:
