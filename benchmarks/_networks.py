@@ -1,5 +1,6 @@
 """Networks of the kinds that people federate, beside the bundled ones."""
 
+import itertools
 import math
 
 from torch import Tensor, nn
@@ -35,16 +36,41 @@ class Quickstart(nn.Module):
 
     def __init__(self, shape: tuple[int, ...], classes: int) -> None:
         super().__init__()
-        self.features = nn.Sequential(
-            *(nn.Conv2d(shape[0], 6, 5), nn.ReLU(), nn.MaxPool2d(2)),
-            *(nn.Conv2d(6, 16, 5), nn.ReLU(), nn.MaxPool2d(2)),
-        )
+        self.first, self.second = nn.Conv2d(shape[0], 6, 5), nn.Conv2d(6, 16, 5)
+        self.pool = nn.MaxPool2d(2, 2)
         self.head = nn.Sequential(
             nn.Linear(400, 120), nn.ReLU(), nn.Linear(120, 84), nn.ReLU(), nn.Linear(84, classes)
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.head(self.features(x).view(-1, 400))
+        for convolution in (self.first, self.second):
+            x = self.pool(nn.functional.relu(convolution(x)))
+        return self.head(x.view(-1, 400))
+
+
+def lenet_tanh(shape: tuple[int, ...], classes: int) -> nn.Module:
+    """LeNet-5 as published, for grey images."""
+    return nn.Sequential(
+        *(nn.Conv2d(shape[0], 6, 5, padding=2), nn.Tanh(), nn.AvgPool2d(2)),
+        *(nn.Conv2d(6, 16, 5), nn.Tanh(), nn.AvgPool2d(2), nn.Flatten()),
+        *(nn.Linear(400, 120), nn.Tanh(), nn.Linear(120, 84), nn.Tanh(), nn.Linear(84, classes)),
+    )
+
+
+def group_norm_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise([shape[0], 12, 24, 48]):
+        layers += [nn.Conv2d(inputs, outputs, 3, 2, 1), nn.GroupNorm(2, outputs), nn.SiLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(48, classes))
+
+
+def signal_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
+    """For a few sensors' readings over time."""
+    return nn.Sequential(
+        *(nn.Conv1d(shape[0], 16, 5), nn.ReLU(), nn.MaxPool1d(2)),
+        *(nn.Conv1d(16, 32, 5), nn.ReLU(), nn.AdaptiveAvgPool1d(1)),
+        *(nn.Flatten(), nn.Linear(32, classes)),
+    )
 
 
 class LowRank(nn.Module):

@@ -47,8 +47,11 @@ def timed(work: Callable[..., object], *arguments: Any, **keywords: Any) -> floa
 def command(*words: object, **settings: object) -> float:
     line = [sys.executable, "-m", "fedthorn", *map(str, words)]
     for name, value in settings.items():
-        text = ",".join(value) if isinstance(value, list) else value
-        line.append(f"--{name.replace('_', '-')}={text}")
+        flag, text = name.replace("_", "-"), ",".join(value) if isinstance(value, list) else value
+        if isinstance(value, bool):
+            line.append(f"--{flag}" if value else f"--no-{flag}")
+        else:
+            line.append(f"--{flag}={text}")
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     return timed(subprocess.run, line, env=environment, check=True, stdout=subprocess.DEVNULL)
 

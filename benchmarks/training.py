@@ -23,7 +23,7 @@ from fedthorn.settings.federation import RunSettings
 from fedthorn.tasks import Examples, Recipe, Task
 
 CLASSES = 10
-GREY, COLOUR, TABLE = (1, 28, 28), (3, 32, 32), (100,)
+GREY, COLOUR, SIGNAL, TABLE = (1, 28, 28), (3, 32, 32), (6, 128), (100,)
 SGD = Recipe(learning_rate=0.01, lr_decay=1)
 ADAM = Recipe(learning_rate=0.001, lr_decay=1, local_optimizer="adam")
 OWN = "benchmarks._networks:"
@@ -52,6 +52,9 @@ CASES = {
     "cnn-colour": Case("cnn", COLOUR, rows=300),
     "pooled-cnn-adam": Case(OWN + "pooled_cnn", GREY, ADAM, clients=16, rows=200),
     "quickstart": Case(OWN + "Quickstart", COLOUR, clients=16, rows=300),
+    "lenet-tanh": Case(OWN + "lenet_tanh", GREY, clients=16, rows=200),
+    "group-norm-cnn-adam": Case(OWN + "group_norm_cnn", COLOUR, ADAM, clients=16, rows=200),
+    "signal-cnn": Case(OWN + "signal_cnn", SIGNAL, clients=16, rows=300),
     "dnn": Case("dnn", (900,), clients=8, rows=200),
     "alexnet": Case("alexnet", GREY, clients=8, rows=64, rounds=1),
     "vgg11": Case("vgg11", COLOUR, clients=4, rows=40, rounds=1),
