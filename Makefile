@@ -28,14 +28,17 @@ test: lint
 	$(BIN)/pytest $(PARALLEL)
 
 # Large grids, real Flower daemons, clean installs and the dearer pages of the manual.
+# By default the files with fewest tests would start last, and here they take longest.
 test-slow: install
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow $(PARALLEL) --no-loadscope-reorder
 
 # Killed and cut-off machines. These skip without root, nginx, iproute2 and nftables.
 test-faults: install
 	$(BIN)/pytest -m faults
 
-test-full: test test-slow test-faults
+# The fault tests mostly wait, so they run beside the slow ones.
+test-full: test
+	$(MAKE) --jobs 2 test-slow test-faults
 
 docs: install
 	$(BIN)/python docs/make_settings.py

@@ -13,17 +13,19 @@ from fedthorn.tasks import Examples, Recipe, Task
 from tests.aggregation.rounds import CHAINS, RULES
 
 ROUNDS = 4
+ON_TABLES = ["rare-combination"]
 OPTIONS = {"fldetector": "fldetector(window=1)"}  # so that it starts scoring in time
 
 
 @cache
-def blobs() -> Task:
-    """Noisy copies of three 8×8 images."""
+def blobs(table: bool = False) -> Task:
+    """Noisy copies of three 8×8 images, or of three rows."""
     generator = torch.Generator().manual_seed(0)
     y = torch.arange(240) % 3
     x = torch.randn(3, 1, 8, 8, generator=generator)[y] + torch.randn(
         240, 1, 8, 8, generator=generator
     )
+    x = x.flatten(1) if table else x
     recipes = {"mlp": Recipe(batch_size=16)}
     return Task(Examples(x[:180], y[:180]), Examples(x[180:], y[180:]), 3, recipes)
 
@@ -33,7 +35,7 @@ def blobs() -> Task:
 def test_a_short_run_completes_under_every_attack(defense):
     for number, attack in enumerate(ATTACKS.entries):
         settings = RunSettings(
-            task=f"{__name__}:blobs",
+            task=f"{__name__}:blobs(table={attack in ON_TABLES})",
             model="mlp(hidden=6)",
             defense=OPTIONS.get(defense, defense),
             attack=attack,

@@ -139,7 +139,7 @@ def test_the_manuals_dependency_line_serves_plain_flwr_run(environment, tmp_path
         "convnet", tmp_path, f"enforce=False, out={str(tmp_path / 'seen')!r}"
     )
     manifest = project / "pyproject.toml"
-    manifest.write_text(manifest.read_text().replace('"torch"', f'"torch==2.8.0", {line}'))
+    manifest.write_text(manifest.read_text().replace('"torch"', f'"torch==2.6.0", {line}'))
 
     del environment["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"]
     (home := tmp_path / "flwr").mkdir()
@@ -152,6 +152,6 @@ def test_the_manuals_dependency_line_serves_plain_flwr_run(environment, tmp_path
     assert "fedthorn==" in log, log
     assert re.search(r"round 4: accuracy 0\.[89]", log), log
     folder = OutputFolder(tmp_path / "seen")
-    assert folder.versions["torch"].startswith("2.8.0")
+    assert folder.versions["torch"].startswith("2.6.0")
     assert len(folder.rows("clients")) == 40
     assert folder.report.exists()

@@ -72,7 +72,8 @@ def test_every_defence_resumes(tmp_path, defense):
 @pytest.mark.slow
 @pytest.mark.parametrize("attack", ATTACKS.entries)
 def test_every_attack_resumes(tmp_path, attack):
-    check_resumes(tmp_path, {"defense": "median", "attack": attack})
+    task = "tests.fixtures.wards:task" if attack == "rare-combination" else "digits"
+    check_resumes(tmp_path, {"task": task, "defense": "median", "attack": attack})
 
 
 @pytest.mark.slow

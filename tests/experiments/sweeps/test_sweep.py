@@ -203,8 +203,16 @@ def test_the_command_fails_if_a_run_does(own_code):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [name for name in SWEEPS.entries if name != "arena"])
+@pytest.mark.parametrize("name", sorted(set(SWEEPS.entries) - {"arena", "backdoor-arena"}))
 def test_bundled_sweeps_run(tmp_path, name):
     small = {"task": "digits", "model": "mlp", "rounds": 1, "seeds": 1}
     folder = sweep(name, tmp_path, serial=True, **small)
+    assert folder.summary["status"] == "completed", folder.summary["failures"]
+
+
+@pytest.mark.slow
+def test_the_backdoor_arena_runs_on_its_own_data(tmp_path, data_dir):
+    """Its triggers and partitions are made for its tasks, so digits cannot stand in for them."""
+    small = {"defense": "thorn", "train_rows": 2000, "rounds": 1, "seeds": 1}
+    folder = sweep("backdoor-arena", tmp_path, serial=True, data_dir=data_dir, **small)
     assert folder.summary["status"] == "completed", folder.summary["failures"]
