@@ -64,6 +64,10 @@ def convolutional(*middle):
     return nn.Sequential(nn.Conv2d(3, 4, 3, bias=False), *middle, flat, nn.Linear(16, CLASSES))
 
 
+def signal(*layers):
+    return nn.Sequential(nn.Flatten(2), *layers, nn.Flatten(), nn.Linear(16, CLASSES))
+
+
 def recurrent():
     steps, last = nn.Unflatten(1, (2, 4)), Lambda(lambda out: out[0][:, -1])
     return dense(steps, nn.LSTM(4, 8, batch_first=True), last)
@@ -81,6 +85,13 @@ STACKED = {
     "thin-strided": lambda: convolutional(nn.Tanh(), nn.Conv2d(4, 4, (3, 2), (2, 3), (1, 1))),
     "odd-rows": lambda: convolutional(nn.Conv2d(4, 2, 2), nn.Conv2d(2, 4, 2)),
     "dilated": lambda: convolutional(nn.Conv2d(4, 4, 3, 1, "same"), nn.Conv2d(4, 4, 2, 1, 0, 2)),
+    "signal": lambda: signal(nn.Conv1d(3, 4, 5, 2, 1), nn.ReLU(), nn.MaxPool1d(5, 4, 1)),
+    "signal-norms": lambda: signal(
+        *(nn.Conv1d(3, 4, 3, 1, "same", bias=False), nn.BatchNorm1d(4), nn.Tanh()),
+        *(nn.GroupNorm(2, 4), Lambda(lambda x: nn.functional.max_pool1d(x, 9))),
+    ),
+    "group-norm-first": lambda: nn.Sequential(nn.GroupNorm(1, 3), dense()),
+    "group-norm-flat": lambda: dense(nn.GroupNorm(2, 8, affine=False)),
     "in-place": lambda: dense(nn.ReLU(inplace=True)),
     "group-norm": lambda: convolutional(nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 3, groups=2)),
 }

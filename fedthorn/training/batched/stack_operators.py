@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._C._functorch import is_batchedtensor
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.nn import functional
+from torch.nn.modules.utils import _single
 
 from fedthorn.training.batched import images, products
 from fedthorn.training.batched.operators import (
@@ -27,6 +28,8 @@ POOLS: tuple[Operator, ...] = (
     functional.max_pool2d,
     functional.avg_pool2d,
     functional.adaptive_avg_pool2d,
+    functional.avg_pool1d,
+    functional.adaptive_avg_pool1d,
 )
 RESHAPES: tuple[Operator, ...] = (Tensor.reshape, Tensor.flatten, torch.flatten)
 
@@ -37,6 +40,9 @@ def for_stack(generators: Sequence[torch.Generator], sizes: Sequence[int]) -> Su
     own: dict[Operator, Operator] = {pool: partial(stack.pool, pool) for pool in POOLS}
     own[functional.linear] = stack.linear
     own[functional.conv2d] = stack.conv2d
+    own[functional.conv1d] = stack.conv1d
+    own[functional.max_pool1d] = stack.max_pool1d
+    own[functional.group_norm] = stack.group_norm
     own[functional.batch_norm] = stack.batch_norm
 
     def reshape(operator: Operator, x: Tensor, *args: Any, **options: Any) -> Any:
@@ -60,6 +66,11 @@ def _outside_vmap(operator: Operator, *args: Any, **options: Any) -> Any:
     """Inside it, every call on whole stacks would pass through its dispatcher for nothing."""
     with temporarily_pop_interpreter_stack():
         return operator(*args, **options)
+
+
+def _along_row(setting: Any, down: int = 1) -> Any:
+    """A signal's kernel size, stride, padding or dilation, as an image's."""
+    return setting if isinstance(setting, str) else (down, *_single(setting))
 
 
 class _Stack:
@@ -90,6 +101,35 @@ class _Stack:
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **options: Any
     ) -> Tensor:
         return self._parted(images.convolve(*map(self._all, (x, weight, bias)), *args, **options))
+
+    def conv1d(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None = None,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+    ) -> Tensor:
+        """A signal is an image of one row."""
+        rows, kernels = self._all(x).unsqueeze(3), self._all(weight).unsqueeze(3)
+        options = _along_row(stride), _along_row(padding, 0), _along_row(dilation), groups
+        return self._parted(images.convolve(rows, kernels, self._all(bias), *options).squeeze(2))
+
+    def max_pool1d(
+        self, x: Tensor, size: Any, stride: Any, padding: Any, dilation: Any, **options: Any
+    ) -> Tensor:
+        rows = images.joined(self._all(x).unsqueeze(3))
+        steps = _along_row(stride or size), _along_row(padding, 0), _along_row(dilation)
+        pooled = functional.max_pool2d(rows, _along_row(size), *steps, **options)
+        return self._parted(pooled.squeeze(2))
+
+    def group_norm(self, x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
+        arrays = self._flat(weight), self._flat(bias)
+        return self._parted(
+            functional.group_norm(self._joined(x), self.count * groups, *arrays, eps)
+        )
 
     def batch_norm(
         self, x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, **options: Any
