@@ -5,6 +5,8 @@ import math
 
 from torch import Tensor, nn
 
+from fedthorn.tasks.models import Residual
+
 
 def layer_norm_mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
     return nn.Sequential(
@@ -71,6 +73,19 @@ def signal_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
         *(nn.Conv1d(16, 32, 5), nn.ReLU(), nn.AdaptiveAvgPool1d(1)),
         *(nn.Flatten(), nn.Linear(32, classes)),
     )
+
+
+def residual_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
+    stem = nn.Conv2d(shape[0], 8, 3, 2, 1), nn.ReLU()
+    head = nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(64, classes)
+    return nn.Sequential(*stem, Residual(8, 8), Residual(8, 16), *head)
+
+
+def rms_norm_mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise([shape[0], 160, 80, 40]):
+        layers += [nn.Linear(inputs, outputs), nn.RMSNorm(outputs), nn.LeakyReLU()]
+    return nn.Sequential(*layers, nn.Linear(40, classes))
 
 
 class LowRank(nn.Module):

@@ -1,9 +1,10 @@
 """A round of federated averaging on the CPU, against pfl-research.
 
-    python -m benchmarks.training [NETWORK ...] [--cpu-time]
+    python -m benchmarks.training [NETWORK ...] [--quick] [--cpu-time]
 
 The two take turns, a round each, on the same clients. Inputs are random, so nothing is downloaded.
 The targets are 3x on `mlp`, 1x from `dnn` on, and 2x on the rest.
+`--quick` leaves out `vgg11` and `resnet18`, and takes about a minute.
 `--cpu-time` counts processor seconds in place of the clock's, for one thread on a busy machine.
 """
 
@@ -55,11 +56,14 @@ CASES = {
     "lenet-tanh": Case(OWN + "lenet_tanh", GREY, clients=16, rows=200),
     "group-norm-cnn-adam": Case(OWN + "group_norm_cnn", COLOUR, ADAM, clients=16, rows=200),
     "signal-cnn": Case(OWN + "signal_cnn", SIGNAL, clients=16, rows=300),
+    "rms-norm-mlp": Case(OWN + "rms_norm_mlp", TABLE),
+    "residual-cnn": Case(OWN + "residual_cnn", GREY, clients=16, rows=100),
     "dnn": Case("dnn", (900,), clients=8, rows=200),
     "alexnet": Case("alexnet", GREY, clients=8, rows=64, rounds=1),
     "vgg11": Case("vgg11", COLOUR, clients=4, rows=40, rounds=1),
     "resnet18": Case("resnet18", COLOUR, clients=4, rows=24, rounds=1),
 }
+SLOWEST = ("vgg11", "resnet18")
 
 
 @lru_cache(1)
@@ -112,7 +116,8 @@ def main(arguments: Sequence[str] = ()) -> None:
     clock = time.process_time if "--cpu-time" in arguments else time.perf_counter
     print(f"{torch.get_num_threads()} CPU threads\n")
     print("| Network | pfl | fedthorn | Ratio | First round |\n|---|---|---|---|---|")
-    for name in [name for name in arguments if name != "--cpu-time"] or CASES:
+    usual = [name for name in CASES if "--quick" not in arguments or name not in SLOWEST]
+    for name in [name for name in arguments if not name.startswith("--")] or usual:
         theirs, ours = race(name, clock)
         peer, mine = (statistics.median(rounds[1:]) for rounds in (theirs, ours))
         cells = f"{peer:.2f} s | {mine:.2f} s | {peer / mine:.1f}× | {ours[0]:.2f} s"
