@@ -1,6 +1,8 @@
 """One client's training in one round, and what comes of it."""
 
 import math
+import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -49,6 +51,21 @@ class Job:
         return [torch.from_numpy(rows[rows != PADDING]) for rows in table]
 
 
+class Recycler:
+    """Lends a round the last one's memory, once nothing refers to it. Fresh pages are slow."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.float32)
+        self._borrower: Callable[[], object] = lambda: None
+
+    def empty(self, rows: int, columns: int) -> Tensor:
+        if self._borrower() is not None or len(self._memory) < rows * columns:
+            self._memory = np.empty(rows * columns, np.float32)  # NumPy asks for huge pages.
+        lent = self._memory[: rows * columns]
+        self._borrower = weakref.ref(lent)  # The tensor's storage keeps it alive, for every view.
+        return torch.from_numpy(lent).view(rows, columns)
+
+
 class Trained(NamedTuple):
     """The jobs' updates as an `(n, d)` tensor, and each buffer stacked along a first axis."""
 
@@ -56,11 +73,18 @@ class Trained(NamedTuple):
     buffers: dict[str, Tensor]
 
     @classmethod
-    def empty(cls, jobs: int, layout: Layout, model: Model, device: torch.device) -> Self:
+    def empty(
+        cls,
+        jobs: int,
+        layout: Layout,
+        model: Model,
+        device: torch.device,
+        recycler: Recycler | None = None,
+    ) -> Self:
         buffers = {
             name: torch.empty(jobs, *model[name].shape, dtype=model[name].dtype, device=device)
             for name in layout.buffers
         }
-        if device.type == "cpu":  # NumPy asks for huge pages, which fill several times faster.
-            return cls(torch.from_numpy(np.empty((jobs, layout.size), np.float32)), buffers)
+        if device.type == "cpu":
+            return cls((recycler or Recycler()).empty(jobs, layout.size), buffers)
         return cls(torch.empty(jobs, layout.size, device=device), buffers)

@@ -17,7 +17,7 @@ from fedthorn.training.batched.dense import forward, stackable
 from fedthorn.training.batched.graphs import CaptureError
 from fedthorn.training.batched.stacked import StackedTrainer
 from fedthorn.training.batched.threads import BatchTrainer
-from fedthorn.training.job import Job, Trained
+from fedthorn.training.job import Job, Recycler, Trained
 from fedthorn.training.plain import PlainTrainer
 
 logger = logging.getLogger(__name__)
@@ -39,6 +39,7 @@ class Trainer:
         self.device = device
         self._plain = PlainTrainer(self.network, device, precision)
         self.layout = self._plain.layout
+        self._recycler = Recycler()
         self._dense = stackable(network)
         self._stacks = self._dense and precision == "float32"
         self.fast: BatchTrainer | None = None
@@ -98,7 +99,9 @@ class Trainer:
         return trained
 
     def _train_fast(self, fast: BatchTrainer, model: Model, jobs: Sequence[Job]) -> Trained:
-        trained = Trained.empty(len(jobs), self.layout, model, self.device)
+        # A lone job is an attack's or a server's own, and its caller holds the round's updates.
+        recycler = self._recycler if len(jobs) > 1 else None
+        trained = Trained.empty(len(jobs), self.layout, model, self.device, recycler)
         alike = defaultdict(list)
         for row in sorted(range(len(jobs)), key=lambda row: -jobs[row].steps):
             alike[jobs[row].recipe.step_rule, jobs[row].recipe.learning_rate].append(row)

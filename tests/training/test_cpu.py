@@ -9,7 +9,7 @@ from torch import nn
 
 from fedthorn.core.seeds import torch_seeded
 from fedthorn.tasks.models import mlp
-from fedthorn.training.batched import images, products
+from fedthorn.training.batched import images, operators, products
 from fedthorn.training.batched.replica import Replica
 from fedthorn.training.batched.vectorised import VmapTrainer
 from fedthorn.training.job import Job
@@ -230,6 +230,22 @@ def test_a_small_mlp_gives_the_same_bits_on_any_number_of_threads(clients, two_t
         torch.set_num_threads(threads)
         results.append(trainer.train(model, jobs).values)
     assert all(torch.equal(each, results[0]) for each in results)
+
+
+def test_a_rounds_memory_is_used_again_only_once_no_view_of_it_is_left():
+    trainer, model, jobs = prepared(lambda: mlp(SHAPE, CLASSES, "8"))
+    kept = trainer.train(model, jobs).values[2:].numpy()
+    before = kept.copy()
+    address = trainer.train(model, jobs[::-1]).values.data_ptr()
+    assert (kept == before).all()
+    assert trainer.train(model, jobs[:3]).values.data_ptr() == address
+
+
+def test_a_network_of_thin_and_wide_convolutions_matches_plain_training(monkeypatch):
+    monkeypatch.setattr(operators, "MOST_THIN_WEIGHTS", 120)
+    trainer, model, jobs = prepared(lambda: convolutional(nn.Conv2d(4, 4, 3)), sizes=(30, 9, 5))
+    assert trainer.fast.choose(jobs).make().channels_last
+    assert_plain(trainer, model, jobs)
 
 
 def test_an_error_on_a_thread_reaches_the_caller(two_threads):

@@ -12,6 +12,7 @@ from functools import cached_property, lru_cache, partial
 import torch
 
 from fedthorn.core.layout import Model
+from fedthorn.training.batched.operators import thin
 from fedthorn.training.batched.replica import Replica
 from fedthorn.training.batched.stacked import StackedTrainer, stack_size
 from fedthorn.training.batched.threads import BatchTrainer, ThreadedTrainer
@@ -29,8 +30,6 @@ COPIES = 3
 """A trained weight, its gradient and its moment."""
 MOST_COPIED_WEIGHTS = 2**25
 """Copies of a larger network would cost much memory and save little time."""
-MOST_THIN_WEIGHTS = 2**18
-"""Channels last is faster for a few thin convolutions, and slower for wide ones."""
 
 
 def for_cpu(plain: PlainTrainer, dense: bool) -> BatchTrainer | None:
@@ -88,8 +87,7 @@ class CpuTrainer:
     @cached_property
     def _replicas(self) -> Way | None:
         ways = [partial(Replica, self.plain, channels_last=False)]
-        kernels = sum(each.numel() for each in self.plain.network.parameters() if each.ndim == 4)
-        if 0 < kernels <= MOST_THIN_WEIGHTS:
+        if any(map(thin, self.plain.network.parameters())):
             ways.insert(0, partial(Replica, self.plain, channels_last=True))
         return next(filter(self._trial.passes, ways), None)
 

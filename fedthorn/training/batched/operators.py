@@ -16,6 +16,9 @@ from fedthorn.training.batched import products
 
 Operator = Callable[..., Any]
 
+MOST_THIN_WEIGHTS = 2**18
+"""Channels last is faster for a convolution with few weights, and slower for a wide one."""
+
 
 class Substitutes(TorchFunctionMode):
     """Within this thread, calls `operators[f]` wherever PyTorch's `f` is called."""
@@ -38,7 +41,16 @@ def for_one(generator: torch.Generator) -> Substitutes:
         mask = x.new_empty(mask_shape(x.shape, axes)) if usual else torch.empty_like(x)
         return x * draw_mask(mask, p, generator)
 
-    return Substitutes(with_dropout(drop) | {functional.linear: products.linear})
+    own: dict[Operator, Operator] = {functional.linear: products.linear, functional.conv2d: _conv2d}
+    return Substitutes(with_dropout(drop) | own)
+
+
+def thin(kernels: Tensor) -> bool:
+    return kernels.ndim == 4 and kernels.numel() <= MOST_THIN_WEIGHTS
+
+
+def _conv2d(x: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
+    return functional.conv2d(x if thin(weight) else x.contiguous(), weight, *args, **options)
 
 
 def with_dropout(drop: Callable[[Tensor, int | None, float], Tensor]) -> dict[Operator, Operator]:

@@ -7,17 +7,17 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from fedthorn.training.batched.operators import for_one
+from fedthorn.training.batched.operators import for_one, thin
 from fedthorn.training.plain import PlainTrainer
 
 
 class Replica(PlainTrainer):
-    """Has its own random generator, and may keep images and their kernels channels last."""
+    """Has its own random generator, and may keep thin convolutions channels last."""
 
     def __init__(self, like: PlainTrainer, channels_last: bool) -> None:
         network = copy.deepcopy(like.network)
         for weight in network.parameters():
-            if channels_last and weight.ndim == 4:
+            if channels_last and thin(weight):
                 weight.data = weight.data.to(memory_format=torch.channels_last)
         super().__init__(network, like.device, like.precision)
         self.channels_last = channels_last
