@@ -90,7 +90,7 @@ STACKED = {
         *(nn.Conv1d(3, 4, 3, 1, "same", bias=False), nn.BatchNorm1d(4), nn.Tanh()),
         *(nn.GroupNorm(2, 4), Lambda(lambda x: nn.functional.max_pool1d(x, 9))),
     ),
-    "group-norm-first": lambda: nn.Sequential(nn.GroupNorm(1, 3), dense()),
+    "group-norm-first": lambda: nn.Sequential(nn.GroupNorm(1, 3), convolutional(nn.AvgPool2d(2))),
     "group-norm-flat": lambda: dense(nn.GroupNorm(2, 8, affine=False)),
     "in-place": lambda: dense(nn.ReLU(inplace=True)),
     "group-norm": lambda: convolutional(nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 3, groups=2)),

@@ -41,7 +41,11 @@ def for_one(generator: torch.Generator) -> Substitutes:
         mask = x.new_empty(mask_shape(x.shape, axes)) if usual else torch.empty_like(x)
         return x * draw_mask(mask, p, generator)
 
-    own: dict[Operator, Operator] = {functional.linear: products.linear, functional.conv2d: _conv2d}
+    own: dict[Operator, Operator] = {
+        functional.linear: products.linear,
+        functional.conv2d: _conv2d,
+        functional.group_norm: group_norm,
+    }
     return Substitutes(with_dropout(drop) | own)
 
 
@@ -51,6 +55,11 @@ def thin(kernels: Tensor) -> bool:
 
 def _conv2d(x: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
     return functional.conv2d(x if thin(weight) else x.contiguous(), weight, *args, **options)
+
+
+def group_norm(x: Tensor, *args: Any, **options: Any) -> Tensor:
+    """PyTorch 2.6 crashes on the way back to a channels-last input that needs no gradient."""
+    return functional.group_norm(x if x.requires_grad else x.contiguous(), *args, **options)
 
 
 def with_dropout(drop: Callable[[Tensor, int | None, float], Tensor]) -> dict[Operator, Operator]:

@@ -62,6 +62,8 @@ def multiply(
 
 def _by_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """The operator that PyTorch's compiler emits. The public ones copy every argument."""
+    if not weight.mT.is_contiguous():  # Gaps between rows would make it a hundred times slower.
+        weight = weight.contiguous()
     return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
 
 

@@ -20,6 +20,7 @@ from fedthorn.training.batched.operators import (
     Operator,
     Substitutes,
     draw_mask,
+    group_norm,
     mask_shape,
     with_dropout,
 )
@@ -127,9 +128,7 @@ class _Stack:
 
     def group_norm(self, x: Tensor, groups: int, weight: Any, bias: Any, eps: float) -> Tensor:
         arrays = self._flat(weight), self._flat(bias)
-        return self._parted(
-            functional.group_norm(self._joined(x), self.count * groups, *arrays, eps)
-        )
+        return self._parted(group_norm(self._joined(x), self.count * groups, *arrays, eps))
 
     def batch_norm(
         self, x: Tensor, mean: Any, variance: Any, weight: Any, bias: Any, **options: Any
