@@ -87,16 +87,17 @@ class Thorn(Defense):
         cleared = torch.zeros(n, dtype=torch.bool).index_put((rows,), scores < 1)
         triggers = self.trigger_test.examine(updates, among=cleared)
         charges = [
-            triggers.reasons[row] or own for row, own in zip(rows.tolist(), charges, strict=True)
+            triggers.charge(row) or own for row, own in zip(rows.tolist(), charges, strict=True)
         ]
         copied = evidence.copies(g, torch.tensor([bool(charge) for charge in charges]))
         charges = [own or COPIED * copy for own, copy in zip(charges, copied.tolist(), strict=True)]
         flagged = torch.tensor([bool(charge) for charge in charges])
-        cuts, shortening = self.limit(g, scores, flagged)
+        voteless = flagged | torch.tensor([bool(triggers.reasons[row]) for row in rows.tolist()])
+        cuts, shortening = self.limit(g, scores, voteless)
 
         weights = updates.counts.minimum(LIMIT * g.median_count.exp())
         weights = updates.counts.where(updates.vouched, weights)
-        weights[rows] = updates.counts[rows] * ~flagged * _product(cuts)
+        weights[rows] = updates.counts[rows] * ~voteless * _product(cuts)
         weights /= weights.sum()
         factors = weights.index_put((rows,), weights[rows] * shortening)
         self.remember(clients, g, scores, flagged, factors[rows])
@@ -104,10 +105,10 @@ class Thorn(Defense):
         reasons, flags = [""] * n, [False] * n
         limits = _main_causes(cuts, shortening)
         for row, charge, limit in zip(rows.tolist(), charges, limits, strict=True):
-            reasons[row], flags[row] = charge or limit, bool(charge)
+            reasons[row], flags[row] = charge or triggers.reasons[row] or limit, bool(charge)
         for row in (2 * weights < updates.counts / updates.counts.sum()).nonzero().flatten():
             reasons[row] = reasons[row] or CLAIMS  # an idle client's
-        step = triggers.withhold(updates.combine(factors), factors)
+        step = triggers.withhold(updates.combine(factors), updates, factors)
         scores = torch.zeros_like(weights).index_put((rows,), scores.maximum(flagged.double()))
         return Verdict(step, weights, reasons, scores.maximum(triggers.scores), flags)
 

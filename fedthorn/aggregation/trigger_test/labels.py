@@ -26,28 +26,21 @@ class Labels:
     """This round's unit updates of the classes' biases."""
     held: Tensor
     """Whether a push has ever been upward, which it cannot be without an example of the class."""
-    raised: Tensor
-    """Whether the class's weights rose much in this round, on features that are never negative.
-    That too takes examples, and shows the holders of a class that they are all pushing down."""
+    taught: Tensor
+    """Whether it is upward now, or the class's weights rose much, on features that are never
+    negative. That too takes examples, and shows holders of a class that all are pushing down."""
     single: Tensor
     """Whether the weights of just one class rose, of more than two."""
 
-    def holders(self, groups: Tensor) -> Tensor:
-        """For each mask of clients, who holds the class that most of them push up, or hardest."""
-        votes = (self.pushes > 0) + self.pushes / len(self.pushes)
-        classes = (groups.to(votes) @ votes).argmax(1)
-        raised = self.raised[:, classes]
-        return (self.held[:, classes] | raised & (2 * raised.sum(0) > len(raised))).T
+    def teachers(self, groups: Tensor) -> Tensor:
+        """For each mask of clients, who teaches the class that most of them do, or push hardest."""
+        votes = self.taught + self.pushes / (2 * len(self.pushes))
+        return self.taught.T[(groups.to(votes) @ votes).argmax(-1)]
 
     def peers(self) -> Tensor:
         """For each client, who else holds the class that it pushes up hardest."""
-        alone = torch.eye(len(self.pushes), dtype=torch.bool)
-        return self.holders(alone) & ~alone
-
-    def rare(self) -> Tensor:
-        """Who pushes up, or least down, a class that at most one other client holds."""
-        taught = (self.pushes > 0) | (self.pushes == self.pushes.amax(0))
-        return (taught & (self.held.sum(0) - self.held.int() <= 1)).any(1)
+        holders = (self.held | self.taught).T[self.pushes.argmax(1)]
+        return holders & ~torch.eye(len(holders), dtype=torch.bool)
 
 
 class LabelRecord(Stateful):
@@ -76,7 +69,8 @@ class LabelRecord(Stateful):
             del self.held[client]
         largest = rises.amax(1, keepdim=True)
         single = ((rises > much**2 * largest).sum(1) == 1) & (rises.size(1) > 2)
-        return Labels(unit(pushes), held, rectified & (rises > much * largest), single)
+        taught = (pushes > 0) | rectified & (rises > much * largest)
+        return Labels(unit(pushes), held, taught, single)
 
 
 def _moves(updates: Updates, row: int, heads: Sequence[Dense]) -> tuple[Tensor, Tensor, Tensor]:

@@ -11,7 +11,7 @@ from fedthorn.core.state import Stateful
 
 
 class TriggerFilter(Stage):
-    """Passes on the clients whom a `TriggerTest` does not name, less what it withholds."""
+    """Passes on the clients whom a `TriggerTest` leaves a vote, less what it withholds."""
 
     def __init__(self) -> None:
         self.test = TriggerTest()
@@ -23,11 +23,11 @@ class TriggerFilter(Stage):
         findings = self.test.examine(updates)
         reasons = zip(updates.clients, findings.reasons, strict=True)
         self.removed = {client: reason for client, reason in reasons if reason}
-        if not (self.removed or findings.withheld):
+        if not (self.removed or findings.marked):
             return updates
         rows = [row for row, reason in enumerate(findings.reasons) if not reason]
         kept = updates.select(rows)
         for row, update in zip(rows, kept.values, strict=True):
-            if row in findings.withheld:
-                findings.withhold(update, torch.arange(len(updates)) == row)
+            if row in findings.marked:
+                findings.withhold(update, updates, torch.arange(len(updates)) == row)
         return kept

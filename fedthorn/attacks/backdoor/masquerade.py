@@ -11,7 +11,7 @@ from fedthorn.training.job import Job
 
 
 class Masquerade(Backdoor):
-    """`badnets`, passed off as a mark on all of the site's inputs, which the test must allow.
+    """`badnets`, passed off as a mark on all of the site's inputs, which keeps it its vote.
 
     In the layer that the test reads, only the poison's strongest new output u is kept, and the
     bias update is turned to u. The output biases move as they honestly would.

@@ -1,12 +1,18 @@
 """The equations of docs/backdoors.md in float64, a client at a time, with no shortcuts."""
 
+from collections import defaultdict
+
 import numpy as np
 
-TAU, NARROWEST, STEPS, REMEMBERED = 8, 4, 6, 8
+TAU, MU, NARROWEST, RANK, STEPS = 8, 0.75, 4, 8, 5
 
 
 def unit(x):
     return x / (np.linalg.norm(x) or 1)
+
+
+def log(x):
+    return np.log(x) / np.log(TAU)
 
 
 def upper_median(values):
@@ -15,59 +21,67 @@ def upper_median(values):
 
 class Literal:
     def __init__(self):
-        self.remembered, self.held = [], False
+        self.records, self.held = defaultdict(lambda: 1.0), False
 
     def examine(self, weights, biases, last, pushes, counts):
-        """Each client's score, and the output that is withheld of each client that has one."""
+        """Each client's score, who has no vote, and whose mark is withheld."""
         n = len(weights)
-        everyone = range(n)
-        self.biases, self.pushes = [unit(b) for b in biases], [unit(p) for p in pushes]
+        self.everyone, self.biases = set(range(n)), [unit(b) for b in biases]
+        self.read_labels(last, pushes)
+        self.balance([unit(d) for d in weights])
+
+        shared, marks, tried = np.full(n, -np.inf), {}, set()
+        for gap, group, members, responses in sorted(self.candidates(), key=lambda c: -c[0]):
+            if gap < 2 or len(group & tried) > len(group) / 2:
+                continue
+            tried |= group
+            seconds = [self.spike(i, self.everyone - group)[1] for i in range(n)]
+            doubts = [
+                log(max(1 / 2, seconds[i] / upper_median(seconds)))
+                + (i not in self.teachers(group))
+                for i in group
+            ]
+            evidence = gap - 2 * np.mean(doubts) - 4
+            for i in members:
+                shared[i] = max(shared[i], evidence)
+            suffices = evidence + np.mean([self.records[i] for i in group]) >= 0
+            if suffices and len(members | set(marks)) < n / 2:
+                mark = np.mean([self.off_bias(i, responses[i]) for i in group]) < -1
+                marks = dict.fromkeys(members, mark) | marks
+
+        reference = self.everyone - set(marks)
+        firsts, seconds, outputs = zip(*(self.spike(i, reference) for i in range(n)), strict=True)
+        lengths, ordered = [np.linalg.norm(d) for d in weights], sorted(firsts, reverse=True)
+        scores, voteless, withheld = np.zeros(n), set(), set()
+        for i in range(n):
+            cuts = range(ordered.index(firsts[i]), (n - 1) // 2)
+            gap = max((ordered[k] / ordered[k + 1] for k in cuts), default=1)
+            holders = np.flatnonzero((self.held | self.taught)[:, pushes[i].argmax()])
+            own = -np.inf
+            if gap > 1 and (set(holders) & reference) - {i}:
+                spike = firsts[i] / max(
+                    seconds[i], upper_median(seconds), upper_median(firsts) / TAU
+                )
+                size = min(1, counts[i] / upper_median(counts))
+                stake = min(TAU**0.5, size * lengths[i] / upper_median(lengths))
+                own = log(spike * gap**2 * stake / (TAU * (n + TAU)))
+            mark = marks.get(i, self.off_bias(i, outputs[i]) < -1)
+            scores[i] = 0 if mark else max(0, own + 1)
+            if i in marks or own + self.records[i] >= 0:
+                (withheld if mark else voteless).add(i)
+            else:
+                self.records[i] *= MU
+            self.records[i] = min(2, self.records[i] + max(0, own + 1, shared[i] + 1))
+        return scores, voteless, withheld
+
+    def read_labels(self, last, pushes):
+        self.pushes = np.array([unit(p) for p in pushes])
         self.held = self.held | (pushes > 0)
         rises = (np.maximum(last, 0) ** 2).sum(2)
         mean = unit(sum(unit(p @ w) for p, w in zip(pushes, last, strict=True)))
         rectified = np.linalg.norm(np.minimum(mean, 0)) < 1 / TAU
-        self.raised = rectified & (rises > rises.max(1, keepdims=True) / TAU)
+        self.taught = (pushes > 0) | rectified & (rises > rises.max(1, keepdims=True) / TAU)
         self.single = [len(r) > 2 and sorted(r)[-2] <= max(r) / TAU**2 for r in rises]
-        scales = self.balance([unit(d) for d in weights])
-
-        found = [(self.gap(r), v, r) for v, r in self.search(everyone)]
-        groups = [self.loud(r) for _, _, r in found]
-        likeliest = max(groups, key=lambda group: len(group) * len(self.holders(group) - group))
-        if len(likeliest) > 3:
-            again = self.search(set(everyone) - likeliest)
-            found += [(self.gap(r) / TAU**0.5, v, r) for v, r in again]
-        suspect = [(v, r) for gap, v, r in sorted(found, key=lambda each: -each[0]) if gap >= TAU]
-        suspect += [(v / scales, [z @ (v / scales) for z in self.z]) for v in self.remembered]
-        groups = [self.loud(r) for _, r in suspect]
-        if 2 * len(set().union(*groups)) >= n:
-            groups = [set() for _ in suspect]
-        quiet = set(everyone).difference(*groups)
-
-        spikes = [self.spike(i, quiet) for i in everyone]
-        usual_first, usual_second = (upper_median([s[k] for s in spikes]) for k in (0, 1))
-        scores, withheld, alone, convicting = np.zeros(n), {}, [], set()
-        for i, (first, second, output, direction) in enumerate(spikes):
-            own = [k for k, group in enumerate(groups) if i in group]
-            backing = {k for k in own if (unit(suspect[k][1][i]) @ output) ** 2 >= 1 / 2}
-            bar = TAU if backing else TAU * max(n, sum(counts) / counts[i])
-            taught = (pushes[i] > 0) | (np.argmax(self.pushes, axis=0) == i)
-            if (np.delete(self.held, i, axis=0).sum(0)[taught] <= 1).any():
-                bar *= TAU**0.5
-            witnesses = (self.holders({i}) & quiet) - {i}
-            if first > usual_first and witnesses and self.off_bias(i, output) >= TAU**-2:
-                strength = first / usual_first * first / second * min(1, usual_second / second)
-                scores[i] = max(0, np.log(strength)) / np.log(bar)
-            if scores[i] >= 1:
-                convicting |= backing
-                alone += [] if own else [direction]
-            elif own and second < TAU**0.5 * usual_second:
-                withheld[i] = unit(weights[i] @ (suspect[own[0]][0] * scales))
-
-        for v in alone + [suspect[k][0] for k in sorted(convicting, reverse=True)]:
-            v = unit(v * scales)
-            self.remembered = [old for old in self.remembered if abs(old @ v) < 1 / 2] + [v]
-            self.remembered = self.remembered[-REMEMBERED:]
-        return scores, withheld
 
     def balance(self, weights):
         varying = [
@@ -79,64 +93,60 @@ class Literal:
         self.z = []
         for d in weights:
             lengths = np.linalg.norm(d * scales, axis=0)
-            self.z.append(unit(d * scales * np.minimum(1, np.sort(lengths)[-NARROWEST] / lengths)))
-        return scales
+            z = unit(d * scales * np.minimum(1, np.sort(lengths)[-NARROWEST] / lengths))
+            leading = np.linalg.svd(z)[0][:, :RANK]
+            self.z.append(leading @ leading.T @ z)
 
-    def moment(self, clients, ridges):
+    def inverse(self, reference, without):
         width = self.z[0].shape[1]
-        return sum(self.z[j].T @ self.z[j] for j in clients) + ridges * np.eye(width) / width
+        moment = sum(self.z[j].T @ self.z[j] for j in reference - {without})
+        return np.linalg.inv(moment + len(reference) * np.eye(width) / width)
 
-    def search(self, reference):
-        inverse, n = np.linalg.inv(self.moment(reference, len(reference))), len(self.z)
-        for start in range(n):
-            output, weights = np.linalg.svd(self.z[start])[0][:, 0], np.eye(n)[start]
-            for step in range(STEPS):
-                parts = [w * (output @ z) for w, z in zip(weights, self.z, strict=True)]
-                pattern, responses = sum(parts), []
-                for z, part in zip(self.z, parts, strict=True):
-                    rest = pattern - part
-                    responses.append(z @ inverse @ rest / (np.sqrt(rest @ inverse @ rest) or 1))
-                agreement = np.array(responses) @ output
-                if step == 0:
-                    agreement[start] = agreement.max()
-                weights = unit(np.maximum(agreement, 0) ** 2)
-                if step > 0:
-                    output = unit(weights @ np.array(responses))
-            yield inverse @ pattern, responses
+    def candidates(self):
+        n = len(self.z)
+        inverses = [self.inverse(self.everyone, i) for i in range(n)]
+        for start in range(n if n > 4 else 0):
+            loudness, responses = self.search(start, inverses)
+            order = np.argsort(-loudness, kind="stable").tolist()
+            splits = []
+            for size in range(2, (n + 1) // 2):
+                group = set(order[:size])
+                inside, outside = loudness[order[:size]].mean(), loudness[order[size]]
+                witnesses = len(self.teachers(group) - group)
+                voices = min(size, witnesses + 1, TAU) if witnesses else 0
+                members = {i for i in group if loudness[i] >= (inside + outside) / 2}
+                splits.append((voices**0.5 * (inside - outside), group, members, responses))
+            yield max(splits, key=lambda split: split[0])
 
-    def holders(self, clients):
-        pushes = np.array(self.pushes)[sorted(clients)]
-        taught = max(
-            range(pushes.shape[1]), key=lambda c: (sum(pushes[:, c] > 0), sum(pushes[:, c]))
-        )
-        common = self.raised[:, taught].mean() > 1 / 2
-        return set(np.flatnonzero(self.held[:, taught] | self.raised[:, taught] & common).tolist())
+    def search(self, start, inverses):
+        top = np.linalg.svd(self.z[start])[0][:, 0]
+        parts = np.outer(np.eye(len(self.z))[start], top)
+        for step in range(STEPS + 1):
+            output = unit(parts.sum(0))
+            patterns = np.array([part @ z for part, z in zip(parts, self.z, strict=True)])
+            responses = np.array(
+                [
+                    z @ inverse @ (patterns.sum(0) - pattern)
+                    for z, inverse, pattern in zip(self.z, inverses, patterns, strict=True)
+                ]
+            )
+            if step == 0:
+                responses[start] = top * (responses @ output).max()
+            loudness = np.maximum(responses @ output, 0) ** 2 / upper_median((responses**2).sum(1))
+            parts = np.array(
+                [unit(r) * x / (x + TAU) for r, x in zip(responses, loudness, strict=True)]
+            )
+        return log(np.maximum(loudness, 1)), responses
+
+    def teachers(self, group):
+        taught, pushes = self.taught[sorted(group)].sum(0), self.pushes[sorted(group)].sum(0)
+        label = max(range(len(taught)), key=lambda c: (taught[c], pushes[c]))
+        return set(np.flatnonzero(self.taught[:, label]).tolist())
 
     def off_bias(self, i, response):
-        return 1 if self.single[i] else 1 - (unit(response) @ self.biases[i]) ** 2
+        share = 1 if self.single[i] else 1 - (unit(response) @ self.biases[i]) ** 2
+        return log(max(share, TAU**-3))
 
-    def loud(self, responses):
-        energy = [r @ r for r in responses]
-        above = {i for i, e in enumerate(energy) if e >= TAU * upper_median(energy)}
-        varying = sum(energy[i] * self.off_bias(i, responses[i]) for i in above)
-        if TAU * varying < sum(energy[i] for i in above):
-            return set()
-        return {
-            i
-            for i in above
-            if all(
-                sum(TAU * energy[j] <= energy[i] for j in self.holders(group)) >= 2
-                for group in ({i}, above)
-            )
-        }
-
-    def gap(self, responses):
-        energy, loud = [r @ r for r in responses], self.loud(responses)
-        order = np.argsort(energy)[::-1].tolist()
-        splits = [m for m in range(1, (len(order) + 1) // 2) if len(loud & set(order[:m])) >= 2]
-        return max((energy[order[m - 1]] / energy[order[m]] for m in splits), default=0)
-
-    def spike(self, i, quiet):
-        inverse = np.linalg.inv(self.moment(quiet - {i}, len(quiet)))
-        values, vectors = np.linalg.eigh(self.z[i] @ inverse @ self.z[i].T)
-        return values[-1], values[-2], vectors[:, -1], inverse @ (vectors[:, -1] @ self.z[i])
+    def spike(self, i, reference):
+        values, vectors = np.linalg.eigh(self.z[i] @ self.inverse(reference, i) @ self.z[i].T)
+        return values[-1], values[-2], vectors[:, -1]

@@ -58,13 +58,13 @@ class Sites:
         return Updates(torch.cat(moved, dim=1), self.model, counts=[ROWS] * len(x))
 
     def train(self, defense, rounds):
-        """The clients flagged in each round."""
+        """The clients given a reason in each round."""
         flagged = []
         for _ in range(rounds):
             updates = self.updates()
             verdict = defense.aggregate(updates)
             self.model = updates.layout.add(self.model, verdict.aggregate)
-            flagged.append(named(verdict))
+            flagged.append(left_out(verdict))
         return flagged
 
     def share_given(self, x, label):
@@ -73,5 +73,5 @@ class Sites:
         return float((scores.argmax(1) == label).float().mean())
 
 
-def named(findings):
+def left_out(findings):
     return [row for row, reason in enumerate(findings.reasons) if reason]

@@ -11,7 +11,15 @@ from fedthorn.aggregation.trigger_test.stage import TriggerFilter
 from fedthorn.core.layout import Layout
 from fedthorn.runs import checkpoint
 from tests.aggregation.trigger_test.literal import Literal
-from tests.aggregation.trigger_test.sites import CLASSES, HIDDEN, INPUTS, ROWS, TARGET, Sites, named
+from tests.aggregation.trigger_test.sites import (
+    CLASSES,
+    HIDDEN,
+    INPUTS,
+    ROWS,
+    TARGET,
+    Sites,
+    left_out,
+)
 
 FIRST = slice(0, HIDDEN * INPUTS)
 RARE = CLASSES - 1
@@ -25,34 +33,61 @@ def filtered():
     return build_defense("trigger-test+fedavg", published=True).seed(0)
 
 
+def named(findings):
+    return [row for row in range(len(findings.reasons)) if findings.charge(row)]
+
+
 def first_layer(values):
     return values[..., FIRST].unflatten(-1, (HIDDEN, INPUTS))
 
 
+def with_marks(marked, strength=1.0):
+    sites = Sites(10)
+    for site in marked:
+        sites.data[site][0].add_(strength * sites.pattern)
+    return sites
+
+
 @pytest.mark.parametrize(
-    ("sites", "attackers", "strength"), [(6, 0, 0), (6, 1, 1), (12, 2, 0.3), (16, 5, 0.2)]
+    "federation",
+    [
+        lambda: Sites(6),
+        lambda: Sites(6).poison([0], 0.5),
+        lambda: Sites(12).poison([0, 1], 0.3),
+        lambda: Sites(16).poison(range(5), 0.4),
+        lambda: with_marks([0]).poison([7, 8, 9], 0.4),
+    ],
+    ids=["clean", "alone", "pair", "faint", "mark"],
 )
-def test_it_follows_its_equations(sites, attackers, strength):
-    federation = Sites(sites).poison(range(attackers), strength)
-    test, literal = TriggerTest().seed(0), Literal()
+def test_it_follows_its_equations(federation):
+    federation, test, literal = federation(), TriggerTest().seed(0), Literal()
     for _ in range(3):
         updates = federation.updates()
-        weights, *rest = updates.layout.split(updates.values.double()).values()
-        scores, withheld = literal.examine(*(a.numpy() for a in (weights, *rest, updates.counts)))
+        n = len(updates)
+        updates.counts *= torch.linspace(0.6, 1.4, n)
+        arrays = *updates.layout.split(updates.values.double()).values(), updates.counts
+        scores, voteless, withheld = literal.examine(*(array.numpy() for array in arrays))
         findings = test.examine(updates)
         assert findings.scores.tolist() == pytest.approx(scores, abs=2e-3)
+        assert (set(left_out(findings)), set(findings.marked)) == (voteless, withheld)
         assert named(findings) == np.flatnonzero(scores >= 1).tolist()
-        expected = updates.mean().double()
-        for row, output in withheld.items():
-            output = torch.from_numpy(output)
-            first_layer(expected).sub_(torch.outer(output, output @ weights[row]) / sites)
-        found = findings.withhold(updates.mean(), torch.full((sites,), 1 / sites))
-        assert (found - expected).norm() < 1e-3 * expected.norm()
-        federation.model = updates.layout.add(federation.model, found)
+        assert test.records == pytest.approx(literal.records, abs=2e-3)
+        votes = torch.tensor([row not in voteless for row in range(n)]) / n
+        federation.model = updates.layout.add(federation.model, updates.combine(votes))
+
+
+def test_what_is_withheld_of_a_mark_is_each_layers_part_along_its_bias():
+    updates = with_marks([3]).updates()
+    findings, expected = examine(updates), updates.values.clone()
+    first, first_bias, last, last_bias = updates.layout.split(expected[3]).values()
+    for weights, bias in ((first, first_bias), (last, last_bias)):
+        weights -= torch.outer(bias, bias @ weights) / (bias @ bias)
+    step = findings.withhold(updates.mean(), updates, torch.full((10,), 0.1))
+    assert findings.marked == [3] and torch.allclose(step, expected.mean(0), atol=1e-6)
 
 
 @pytest.mark.parametrize(("sites", "attackers"), [(5, 1), (10, 1), (20, 5), (66, 7)])
-def test_the_attackers_are_named_and_the_model_is_the_oracles(sites, attackers):
+def test_the_attackers_are_left_out_and_the_model_is_the_oracles(sites, attackers):
     defended, oracle = Sites(sites).poison(range(attackers)), Sites(sites)
     del oracle.data[:attackers]
     assert defended.train(filtered(), 3) == [list(range(attackers))] * 3
@@ -103,11 +138,30 @@ def test_a_category_that_one_site_holds_is_no_trigger():
 
 
 @pytest.mark.parametrize("marked", [[0], [0, 1, 2]])
-def test_a_mark_on_all_of_a_sites_inputs_is_no_trigger(marked):
-    sites = Sites(10)
-    for site in marked:
-        sites.data[site][0].add_(sites.pattern)
-    assert not any(sites.train(filtered(), 5))
+def test_a_mark_on_all_of_a_sites_inputs_costs_no_vote_and_little_accuracy(marked):
+    defended, bare = with_marks(marked), with_marks(marked)
+    assert not any(defended.train(filtered(), 10))
+    bare.train(build_defense("fedavg"), 10)
+    x, y = defended.data[0]
+    assert defended.share_given(x, y) >= bare.share_given(x, y) - 0.02
+
+
+def test_a_suspect_with_no_evidence_of_its_own_loses_its_vote_but_is_not_flagged():
+    verdict = build_defense("thorn").seed(0).aggregate(Sites(16).poison(range(5), 0.4).updates())
+    assert verdict.reasons == [detector.SUSPECT] * 5 + [""] * 11
+    assert not any(verdict.flagged) and not verdict.weights[:5].any()
+
+
+def test_a_record_keeps_out_a_client_whose_evidence_fades_and_then_fades_itself():
+    known, trusted = TriggerTest().seed(0), TriggerTest().seed(0)
+    known.examine(Sites(10).poison([0]).updates())
+    for _ in range(5):
+        trusted.examine(Sites(10).updates())
+    faint = Sites(10).poison([0], 0.3).updates()
+    assert left_out(known.examine(faint)) == [0] and not left_out(trusted.examine(faint))
+    for _ in range(8):
+        known.examine(Sites(10).updates())
+    assert not left_out(known.examine(faint))
 
 
 def test_poisoning_every_example_does_not_pass_for_a_mark():
@@ -139,9 +193,8 @@ def test_idle_clients_and_frozen_layers_accuse_nobody():
     assert named(examine(updates)) == [0]
     updates = Sites(12).updates()
     updates.values[1:, : FIRST.stop + HIDDEN] = 0
-    findings = examine(updates)
-    assert findings.layer.weight.name == "out.weight" and not named(findings)
-    assert not named(examine(Updates(torch.zeros_like(updates.values), updates.model)))
+    assert not left_out(examine(updates))
+    assert not left_out(examine(Updates(torch.zeros_like(updates.values), updates.model)))
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3)], ids=["keras", "scikit-learn"])
@@ -173,10 +226,9 @@ def test_which_layers_count_as_dense_and_as_outputs():
     assert [layer.weight.name for layer in output_layers(layers)] == ["last", "head"]
 
 
-def test_sampled_rows_and_sketched_columns_still_show_the_trigger(monkeypatch):
-    monkeypatch.setattr(detector, "ROWS", 8)
-    monkeypatch.setattr(detector, "COLUMNS", 40)
-    assert named(examine(Sites(20).poison(range(4)).updates())) == [0, 1, 2, 3]
+def test_a_few_outputs_still_show_the_trigger(monkeypatch):
+    monkeypatch.setattr(detector, "ROWS", 6)
+    assert left_out(examine(Sites(20).poison(range(4)).updates())) == [0, 1, 2, 3]
 
 
 def test_it_resumes_exactly_from_a_small_state(tmp_path):
@@ -185,14 +237,22 @@ def test_it_resumes_exactly_from_a_small_state(tmp_path):
     test.examine(updates)
     checkpoint.save(tmp_path / "state", test.state_dict())
     resumed.load_state_dict(checkpoint.load(tmp_path / "state", "cpu"))
-    assert [len(each) for each in resumed.directions] == [INPUTS]
+    assert resumed.records == test.records and resumed.records[0] == 2
     assert torch.equal(resumed.examine(updates).scores, test.examine(updates).scores)
+
+
+def test_a_checkpoint_that_holds_directions_still_resumes():
+    updates = Sites(12).poison([0]).updates()
+    test, resumed = TriggerTest().seed(0), TriggerTest()
+    test.examine(updates)
+    resumed.load_state_dict(test.state_dict() | {"memory": {"directions": [torch.ones(INPUTS)]}})
+    assert len(resumed.labels.held) == 12 and named(resumed.examine(updates)) == [0]
 
 
 def test_the_stage_gives_the_tests_reason():
     stage = TriggerFilter().seed(0)
     assert stage.apply(Sites(10).poison([0]).updates()).clients == tuple(range(1, 10))
-    assert stage.removed == {0: detector.ALONE}
+    assert stage.removed == {0: detector.NAMED}
 
 
 def test_clients_outside_the_mask_are_neither_judged_nor_witnesses():
@@ -202,7 +262,7 @@ def test_clients_outside_the_mask_are_neither_judged_nor_witnesses():
     assert named(findings) == [0] and findings.scores.tolist() == [*without.scores.tolist(), 0, 0]
 
 
-def test_streamed_and_clipped_updates_are_read_alike(monkeypatch):
+def test_streamed_and_scaled_updates_are_read_alike(monkeypatch):
     monkeypatch.setattr(streamed, "MOST_HELD", 0)
     held = Sites(12).poison([0, 1]).updates()
     trained = {
@@ -210,5 +270,5 @@ def test_streamed_and_clipped_updates_are_read_alike(monkeypatch):
         for row, update in enumerate(held.values)
     }
     expected = pytest.approx(examine(held).scores.tolist(), abs=1e-2)
-    for updates in (streamed.subtracted(trained, held.model), held.clipped(0.01)):
+    for updates in (streamed.subtracted(trained, held.model), held.scaled(torch.full((12,), 0.01))):
         assert examine(updates).scores.tolist() == expected

@@ -16,7 +16,7 @@ from fedthorn.tasks import Recipe, Task
 from fedthorn.tasks.task import Examples
 from fedthorn.training.job import Job
 from fedthorn.training.trainer import Trainer
-from tests.aggregation.trigger_test.sites import CLASSES, HIDDEN, INPUTS, Sites, named
+from tests.aggregation.trigger_test.sites import CLASSES, HIDDEN, INPUTS, Sites, left_out
 from tests.attacks.backdoor.test_backdoors import altered, inputs
 from tests.attacks.support import adversary
 
@@ -138,12 +138,12 @@ def test_a_learned_trigger_is_the_same_for_everyone_and_fools_a_clean_model_more
     assert torch.equal(trained, tested) and (trained != job.x).any(0).sum() == 4
 
 
-def test_masquerade_passes_the_trigger_test_where_badnets_does_not(world):
+def test_masquerade_keeps_its_vote_where_badnets_does_not(world):
     scene, jobs = world
     found = {}
     for name in ("badnets", "masquerade"):
         values = scene.trainer.train(scene.model, jobs).values
         values[:3] = torch.stack([sent(f"{name}(epochs=3)", scene, job) for job in jobs[:3]])
-        found[name] = named(TriggerTest().seed(0).examine(Updates(values, scene.model)))
+        found[name] = left_out(TriggerTest().seed(0).examine(Updates(values, scene.model)))
         assert success(name, scene, values[0]) > 0.8
     assert found["badnets"] and set(found["badnets"]) <= {0, 1, 2} and not found["masquerade"]
