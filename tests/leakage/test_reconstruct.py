@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from fedthorn.errors import FedthornError
-from fedthorn.leakage import METHODS, Training, reconstruct
-from tests.leakage.cases import Batch, gradient_of, mlp
+from fedthorn.leakage import METHODS, TableEncoder, Training, reconstruct
+from tests.leakage.cases import PEOPLE, Batch, gradient_of, mlp
 
 BATCH = Batch(12)
 MODEL = mlp(BATCH.width, 64, 64, 2)
@@ -56,6 +56,16 @@ def test_an_update_that_no_rows_explain_is_inconclusive(update, training, method
         MODEL, update, BATCH.encoder, 12, training=training, method=method, effort=0.05
     )
     assert_inconclusive(found, "Check that")
+
+
+@pytest.mark.parametrize(("deviations", "misfit"), [(1.7, False), (10, True)])
+def test_loud_noise_on_a_few_weights_is_not_taken_for_wrong_settings(deviations, misfit):
+    """Six draws have a root mean square of 1.7 deviations once in about 120 updates."""
+    encoder = TableEncoder.fit(PEOPLE[["age", "pressure"]], labels=PEOPLE["smoker"].astype(int))
+    model = mlp(encoder.width, 2)
+    update = {name: torch.full_like(p, 100 * deviations) for name, p in model.named_parameters()}
+    found = reconstruct(model, update, encoder, 4, training=Training(noise=100), effort=0.02)
+    assert bool(found.inconclusive) == misfit
 
 
 def test_a_weight_change_taken_for_a_gradient_is_inconclusive():

@@ -12,7 +12,7 @@ STARTS, MAX_GROWTH = 256, 4
 #: The search ends after this many passes in a row that prove nothing.
 PATIENCE = 3
 STEPS = 80
-#: LocalStep sizes of categories, and of numbers, which have several deviations to cross.
+#: Step sizes of categories, and of numbers, which have several deviations to cross.
 RATE, NUMBER_RATE = 0.2, 0.5
 #: Final strength of the push towards valid categories.
 PUSH = 0.5

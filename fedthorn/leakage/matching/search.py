@@ -5,6 +5,7 @@ rows move on their simplices instead of through a softmax that saturates, absent
 dropped, and labels are searched for with the rows.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -23,7 +24,7 @@ from fedthorn.leakage.problem import Guess, Problem
 CYCLES, STEPS = 4, 400
 #: ...with this share of the rows, the least settled, drawn afresh.
 REDRAWN = 0.15
-#: LocalStep sizes of one-hot entries and bits, of numbers, of other codes, and of labels.
+#: Step sizes of one-hot entries and bits, of numbers, of other codes, and of labels.
 SWITCH_RATE, NUMBER_RATE, CODE_RATE, LABEL_RATE = 0.1, 0.1, 0.25, 0.03
 #: Labels wait for this share of a cycle, or rows would fade out instead of finding their place.
 LABEL_DELAY = 0.1
@@ -36,7 +37,7 @@ PUSH, LABEL_PUSH, ATTRACTION = 1.0, 1.0, 0.1
 FAST, SLOW = 0.85, 0.9
 #: From the start of a cycle to its end.
 SOFTNESS, BLUR = (0.15, 0.05), (0.5, 0.1)
-#: LocalStep size and final push of dropout masks.
+#: Step size and final push of dropout masks.
 MASK_RATE, MASK_PUSH = 0.1, 0.4
 #: At exactly zero, a mask in front of a ReLU would have no gradient to come back by.
 LEAST_MASK = 1e-3
@@ -46,6 +47,8 @@ PRIOR = 1.5
 SOLVED = 1e-3
 #: Cycles that end within this multiple of the best distance are pooled.
 POOLED = 1.5
+#: Noise is allowed the energy that it passes in one update of e to this power.
+RARITY = 7
 
 
 @dataclass(frozen=True)
@@ -170,10 +173,21 @@ class _Matcher:
         if not problem.linear and problem.training.distorted:
             return None  # Noise that has been through Adam has no known size.
         left = sum(float(part.square().sum()) for part in residual)
-        noise = sum(
-            part.numel() * std**2 for part, std in zip(residual, problem.noise, strict=True)
-        )
+        noise = _most_noise([part.numel() for part in residual], problem.noise)
         return (left - noise) / sum(float(part.square().sum()) for part in self.surrogate.observed)
+
+
+def _most_noise(sizes: list[int], deviations: list[float]) -> float:
+    """Σσ² + 2√(x·Σσ⁴) + 2x·max σ², which noise exceeds with a chance under e⁻ˣ.
+
+    The bound is Laurent and Massart's. On a few weights, noise is often well above its mean.
+    """
+    variances = [std**2 for std in deviations]
+    mean, squares = (
+        sum(size * variance**power for size, variance in zip(sizes, variances, strict=True))
+        for power in (1, 2)
+    )
+    return mean + 2 * math.sqrt(RARITY * squares) + 2 * RARITY * max(variances)
 
 
 def _pull_back(
