@@ -13,9 +13,9 @@ from pathlib import Path
 import pandas as pd
 
 from fedthorn.experiments import audit
-from fedthorn.experiments.auditing.inference import membership
-from fedthorn.experiments.auditing.simulated import Simulated
-from fedthorn.experiments.auditing.subject import Subject
+from fedthorn.experiments.auditing.questions.inference import membership
+from fedthorn.experiments.auditing.scenarios.simulated import Simulated
+from fedthorn.experiments.auditing.scenarios.subject import Subject
 from fedthorn.settings.audit import AuditSettings
 from fedthorn.tables import read_table
 from fedthorn.tasks.tables import load_table

@@ -77,7 +77,7 @@ def audit(
         settings = settings.model_copy(update={"label": settings.label or "target"})
     if recording:
         from fedthorn.experiments.auditing.procedure import audit_recording
-        from fedthorn.experiments.auditing.recorded import open_recorded
+        from fedthorn.experiments.auditing.scenarios.recorded import open_recorded
 
         recorded = open_recorded(source, table, holdout, recording, schema, own, given)
         watcher.read(recorded.table)
@@ -94,7 +94,7 @@ def audit(
     watcher.read(dataset)
 
     from fedthorn.experiments.auditing.procedure import audit_simulation
-    from fedthorn.experiments.auditing.subject import Subject
+    from fedthorn.experiments.auditing.scenarios.subject import Subject
 
     with sharing_cores():
         return audit_simulation(Subject(source, dataset, settings, own, schema), watcher)

@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from fedthorn.core.seeds import derive
-from fedthorn.experiments.auditing import inference, reading, verdict
-from fedthorn.experiments.auditing.reading import Role
-from fedthorn.experiments.auditing.scenario import Scenario
+from fedthorn.experiments.auditing import verdict
+from fedthorn.experiments.auditing.questions import inference, reading
+from fedthorn.experiments.auditing.questions.reading import Role
+from fedthorn.experiments.auditing.scenarios.base import Scenario
 from fedthorn.experiments.tabular import Trial
 from fedthorn.leakage.inference.canaries import canary_epsilon
 from fedthorn.leakage.inference.rates import FALSE_POSITIVES

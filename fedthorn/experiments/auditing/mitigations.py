@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from fedthorn.experiments.auditing.scenario import Scenario
-from fedthorn.experiments.auditing.subject import Subject
+from fedthorn.experiments.auditing.scenarios.base import Scenario
+from fedthorn.experiments.auditing.scenarios.subject import Subject
 from fedthorn.settings.audit import AuditSettings
 
 GROWTH = 8

@@ -9,13 +9,13 @@ from fedthorn.errors import FedthornError
 from fedthorn.experiments.auditing import Watcher, evidence, verdict
 from fedthorn.experiments.auditing.advice import client_code, node_config
 from fedthorn.experiments.auditing.findings import Finding, examine, without_answers
-from fedthorn.experiments.auditing.imputation import sensitive_columns
 from fedthorn.experiments.auditing.mitigations import STATED, Variant, mitigations, stated_trainings
-from fedthorn.experiments.auditing.reading import Role
-from fedthorn.experiments.auditing.recorded import Recorded
-from fedthorn.experiments.auditing.scenario import Scenario
-from fedthorn.experiments.auditing.simulated import Simulated
-from fedthorn.experiments.auditing.subject import Subject
+from fedthorn.experiments.auditing.questions.imputation import sensitive_columns
+from fedthorn.experiments.auditing.questions.reading import Role
+from fedthorn.experiments.auditing.scenarios.base import Scenario
+from fedthorn.experiments.auditing.scenarios.recorded import Recorded
+from fedthorn.experiments.auditing.scenarios.simulated import Simulated
+from fedthorn.experiments.auditing.scenarios.subject import Subject
 from fedthorn.report import draw
 from fedthorn.runs.folder import OutputFolder, Row
 from fedthorn.settings.audit import AuditSettings

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch import nn
 
-from fedthorn.experiments.auditing.cohorts import split
-from fedthorn.experiments.auditing.sites import Site
+from fedthorn.experiments.auditing.scenarios.cohorts import split
+from fedthorn.experiments.auditing.scenarios.sites import Site
 from fedthorn.leakage import Training
 from fedthorn.leakage.inference.gradients import Candidates
 from fedthorn.tables import Table

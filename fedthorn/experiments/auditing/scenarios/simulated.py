@@ -5,9 +5,9 @@ from dataclasses import replace
 from fedthorn.core.seeds import derive, stream, torch_seeded
 from fedthorn.errors import require
 from fedthorn.experiments import tabular
-from fedthorn.experiments.auditing.scenario import MOST_READ, Scenario, label_range
-from fedthorn.experiments.auditing.sites import Site
-from fedthorn.experiments.auditing.subject import MOST_WATCHED, Subject
+from fedthorn.experiments.auditing.scenarios.base import MOST_READ, Scenario, label_range
+from fedthorn.experiments.auditing.scenarios.sites import Site
+from fedthorn.experiments.auditing.scenarios.subject import MOST_WATCHED, Subject
 from fedthorn.experiments.tabular import Trial
 from fedthorn.leakage import Training
 from fedthorn.leakage.dense import DenseStack

@@ -13,7 +13,7 @@ from torch import nn
 from fedthorn.core.seeds import derive, stream
 from fedthorn.errors import require
 from fedthorn.experiments import tabular
-from fedthorn.experiments.auditing.cohorts import Cohorts
+from fedthorn.experiments.auditing.scenarios.cohorts import Cohorts
 from fedthorn.experiments.tabular import Trial, labels_of
 from fedthorn.leakage import TableEncoder, Training, reconstruct
 from fedthorn.leakage.inference.gradients import Candidates

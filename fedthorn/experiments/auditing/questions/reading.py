@@ -6,7 +6,7 @@ from enum import Enum, auto
 from typing import Any
 
 from fedthorn.experiments.auditing import verdict
-from fedthorn.experiments.auditing.scenario import MOST_READ, Scenario
+from fedthorn.experiments.auditing.scenarios.base import MOST_READ, Scenario
 from fedthorn.experiments.tabular import Trial
 from fedthorn.leakage.inference.rates import wilson
 

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedthorn.experiments.auditing import verdict
-from fedthorn.experiments.auditing.imputation import Imputed, impute
-from fedthorn.experiments.auditing.scenario import Scenario
+from fedthorn.experiments.auditing.questions.imputation import Imputed, impute
+from fedthorn.experiments.auditing.scenarios.base import Scenario
 from fedthorn.leakage.inference import rates
 from fedthorn.leakage.inference.attributes import HiddenColumn, infer_values
 from fedthorn.leakage.inference.fedmia import fedmia_scores

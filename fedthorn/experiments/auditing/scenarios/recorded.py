@@ -13,10 +13,15 @@ import torch
 from fedthorn.core.seeds import derive, stream
 from fedthorn.errors import require
 from fedthorn.experiments import tabular
-from fedthorn.experiments.auditing.cohorts import Cohorts
-from fedthorn.experiments.auditing.scenario import MOST_READ, Scenario, label_range
-from fedthorn.experiments.auditing.subject import MOST_WATCHED, OwnModel, own_name, require_room
-from fedthorn.experiments.auditing.synthesis import look_alikes, without_copies
+from fedthorn.experiments.auditing.scenarios.base import MOST_READ, Scenario, label_range
+from fedthorn.experiments.auditing.scenarios.cohorts import Cohorts
+from fedthorn.experiments.auditing.scenarios.subject import (
+    MOST_WATCHED,
+    OwnModel,
+    own_name,
+    require_room,
+)
+from fedthorn.experiments.auditing.scenarios.synthesis import look_alikes, without_copies
 from fedthorn.experiments.reconstruction.attacker import CaptureAttacker
 from fedthorn.experiments.reconstruction.recordings import settings_left
 from fedthorn.experiments.tabular import Trial

@@ -10,7 +10,7 @@ from torch import nn
 from fedthorn.core.memory import require_memory
 from fedthorn.core.seeds import derive
 from fedthorn.errors import require
-from fedthorn.experiments.auditing.cohorts import Cohorts, most_site_rows, split
+from fedthorn.experiments.auditing.scenarios.cohorts import Cohorts, most_site_rows, split
 from fedthorn.experiments.tabular import named_network, table_network
 from fedthorn.federation.federation import pick_device
 from fedthorn.federation.limits import bounded_network

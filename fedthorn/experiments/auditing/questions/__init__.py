@@ -1,0 +1,1 @@
+"""The four questions that an audit asks of a scenario."""
