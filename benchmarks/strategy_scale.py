@@ -8,6 +8,7 @@ Times are processor seconds, on Linux. The defence `fedavg` shows the Flower she
 import argparse
 import ctypes
 import logging
+import math
 import os
 import time
 from collections.abc import Callable
@@ -16,36 +17,50 @@ from typing import Any
 import numpy as np
 
 from benchmarks.aggregation import peak_growth
+from fedthorn.aggregation.thorn.rule import Thorn
 from fedthorn.core.offline import SWITCHES
 
 SHAPES = [(10, 200, 550_000), (2000, 300, 256)]
+FIRST = (64, 784)
+"""The smallest first layer: that of an MLP for MNIST."""
 UPDATE_SIZE = 1e-3
 MOST_TIME, MOST_MODELS, MOST_SPARE = 4, 4, 0.4 * 2**30
 
 
-def one_round(clients: int, layers: int, values: int) -> tuple[Any, list[Any]]:
+def dense_shapes(layers: int, values: int) -> dict[str, tuple[int, ...]]:
+    """Weights and biases in turn, about `values` an array. The trigger test reads the first."""
+    side = math.isqrt(2 * values)
+    matrices = [(max(side, FIRST[0]), max(side, FIRST[1]))] + [(side, side)] * (layers // 2 - 1)
+    return {
+        f"{n}.{name}": shape
+        for n, matrix in enumerate(matrices)
+        for name, shape in (("weight", matrix), ("bias", matrix[:1]))
+    }
+
+
+def one_round(clients: int, shapes: dict[str, tuple[int, ...]]) -> tuple[Any, list[Any]]:
     """A global model, and replies that share a direction and differ by noise."""
     from flwr.app import Array, ArrayRecord, Message, Metadata, MetricRecord, RecordDict
 
     rng = np.random.default_rng(0)
-    model = rng.random((layers, values), np.float32)
-    template = Array(model[0])
-    header = template.data[: -model[0].nbytes]
+    model = {name: rng.random(shape, np.float32) for name, shape in shapes.items()}
+    start = ArrayRecord({name: Array(array) for name, array in model.items()})
 
-    def record(rows: Any) -> ArrayRecord:
-        facts = (template.dtype, template.shape, template.stype)
-        return ArrayRecord(
-            {f"{n}.weight": Array(*facts, header + row.tobytes()) for n, row in enumerate(rows)}
+    def trained(name: str) -> Array:
+        array, like = model[name], start[name]
+        moved = array + UPDATE_SIZE * (rng.random(array.shape, np.float32) - 0.25)
+        return Array(
+            like.dtype, like.shape, like.stype, like.data[: -array.nbytes] + moved.tobytes()
         )
 
     replies = []
     for node in range(2, clients + 2):
-        rows = (row + UPDATE_SIZE * (rng.random(values, np.float32) - 0.25) for row in model)
+        arrays = ArrayRecord({name: trained(name) for name in model})
         metrics = MetricRecord({"num-examples": 100})
-        content = RecordDict({"arrays": record(rows), "metrics": metrics})
+        content = RecordDict({"arrays": arrays, "metrics": metrics})
         metadata = Metadata(1, "", node, 1, "", "", time.time(), 3600, "train")
         replies.append(Message(content=content, metadata=metadata))
-    return record(model), replies
+    return start, replies
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -60,11 +75,14 @@ def measure(defenses: list[str], clients: int, layers: int, values: int) -> None
     from fedthorn.strategies import Defended
 
     logging.getLogger("flwr").setLevel(logging.ERROR)
-    arrays, replies = one_round(clients, layers, values)
-    size = 4 * layers * values
+    shapes = dense_shapes(layers, values)
+    arrays, replies = one_round(clients, shapes)
+    total = sum(map(math.prod, shapes.values()))
+    size = 4 * total
     peer = seconds(lambda: FedAvg().aggregate_train(1, replies))
     print(
-        f"{clients:,} clients x {layers} layers x {values:,} values: Flower's FedAvg {peer:.2f} s "
+        f"{clients:,} clients x {total:,} values in {len(shapes)} arrays: "
+        f"Flower's FedAvg {peer:.2f} s "
         f"(targets: {MOST_TIME}x, {(MOST_MODELS * size + MOST_SPARE) / 2**30:.2f} GiB and tables)"
     )
     for name in defenses:
@@ -74,6 +92,8 @@ def measure(defenses: list[str], clients: int, layers: int, values: int) -> None
             strategy.expect(1, arrays, range(2, clients + 2))
             model, _ = strategy.aggregate_train(1, replies)
             assert model, strategy.outcome.failure
+            if isinstance(rule := strategy.aggregator.defense, Thorn):
+                assert rule.trigger_test.records, "the trigger test read nothing"
 
         ctypes.CDLL(None).malloc_trim(0)  # glibc would serve the round from pages freed earlier
         peak, ours = peak_growth(play), seconds(play)
