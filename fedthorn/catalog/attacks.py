@@ -50,5 +50,6 @@ ATTACKS = Registry(
         "layer-critical": "fedthorn.attacks.backdoor.layer_critical:LayerCritical",
         "a3fl": "fedthorn.attacks.backdoor.a3fl:A3FL",
         "masquerade": "fedthorn.attacks.backdoor.masquerade:Masquerade",
+        "burrow": "fedthorn.attacks.backdoor.burrow:Burrow",
     },
 )

@@ -147,3 +147,11 @@ def test_masquerade_keeps_its_vote_where_badnets_does_not(world):
         found[name] = left_out(TriggerTest().seed(0).examine(Updates(values, scene.model)))
         assert success(name, scene, values[0]) > 0.8
     assert found["badnets"] and set(found["badnets"]) <= {0, 1, 2} and not found["masquerade"]
+
+
+def test_burrow_sends_the_first_layer_honestly_and_poisons_the_rest(world):
+    scene, (job, *_) = world
+    honest, update = scene.train(job), sent("burrow(epochs=10)", scene, job)
+    first = HIDDEN * (INPUTS + 1)
+    assert torch.equal(update[:first], honest[:first])
+    assert success("burrow", scene, update) > success("burrow", scene, honest) + 0.3
