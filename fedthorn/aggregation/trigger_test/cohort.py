@@ -61,6 +61,8 @@ class Cohort:
         lengths = over_median(weights.flatten(1).norm(dim=1).double())
         self.stakes = (lengths * over_median(counts).clamp(max=1)).clamp(max=CONTRAST**0.5)
         """A small site's noise resembles a faint trigger, but so short a pull cannot plant one."""
+        self.minor = 2 * counts <= counts.sum()
+        """To leave out most of the data costs too much for anything short of its own evidence."""
         balanced = evidence.balance(weights, biases, 1 / CONTRAST, NARROWEST)
         self.components = Components(balanced, RANK)
         self.whitened = Whitened(self.components, self.everyone)
@@ -74,7 +76,7 @@ class Cohort:
                 marked[members & ~grouped] = mark
                 grouped |= members
         own, own_marks = self.own_evidence(reference=~grouped)
-        suspect = grouped | (own + self.records >= 0)
+        suspect = grouped | (own + self.records * self.minor >= 0)
         return Evidence(own, own.maximum(shared), suspect, marked.where(grouped, own_marks))
 
     def groups(self) -> Iterator[Group]:
@@ -105,7 +107,7 @@ class Cohort:
             foreign = log(over_median(self.spikes(~group).second).clamp(min=1 / 2))
             doubt = (foreign + ~teachers[at])[group].mean()
             yield Group(
-                members=group & (2 * loudness[direction] >= inside[at] + outside[at]),
+                members=group & self.minor & (2 * loudness[direction] >= inside[at] + outside[at]),
                 evidence=gaps[direction] - 2 * doubt - GROUP_BAR,
                 record=self.records[group].mean(),
                 marked=self.off_bias(responses[direction])[group].mean() < -1,
@@ -123,7 +125,8 @@ class Cohort:
         usual = evidence.upper_median(second).maximum(evidence.upper_median(first) / CONTRAST)
         spike = first / second.maximum(usual)
         own = log(spike * self.stakes / (self.n + CONTRAST)) + 2 * gaps - 1
-        answerable = (gaps > 0) & (self.labels.peers() & reference).any(1)
+        witnessed = (self.labels.peers() & reference).any(1)
+        answerable = (gaps > 0) & (first >= CONTRAST**0.5 * second) & witnessed
         return own.where(answerable, -math.inf), self.off_bias(outputs) < -1
 
     def spikes(self, reference: Tensor) -> Spikes:

@@ -30,11 +30,13 @@ class Literal:
         self.read_labels(last, pushes)
         self.balance([unit(d) for d in weights])
 
+        minor = {i for i in range(n) if counts[i] <= sum(counts) / 2}
         shared, marks, tried = np.full(n, -np.inf), {}, set()
         for gap, group, members, responses in sorted(self.candidates(), key=lambda c: -c[0]):
             if gap < 2 or len(group & tried) > len(group) / 2:
                 continue
             tried |= group
+            members &= minor
             seconds = [self.spike(i, self.everyone - group)[1] for i in range(n)]
             doubts = [
                 log(max(1 / 2, seconds[i] / upper_median(seconds)))
@@ -58,7 +60,7 @@ class Literal:
             gap = max((ordered[k] / ordered[k + 1] for k in cuts), default=1)
             holders = np.flatnonzero((self.held | self.taught)[:, pushes[i].argmax()])
             own = -np.inf
-            if gap > 1 and (set(holders) & reference) - {i}:
+            if gap > 1 and firsts[i] >= TAU**0.5 * seconds[i] and (set(holders) & reference) - {i}:
                 spike = firsts[i] / max(
                     seconds[i], upper_median(seconds), upper_median(firsts) / TAU
                 )
@@ -67,7 +69,7 @@ class Literal:
                 own = log(spike * gap**2 * stake / (TAU * (n + TAU)))
             mark = marks.get(i, self.off_bias(i, outputs[i]) < -1)
             scores[i] = 0 if mark else max(0, own + 1)
-            if i in marks or own + self.records[i] >= 0:
+            if i in marks or own + self.records[i] * (i in minor) >= 0:
                 (withheld if mark else voteless).add(i)
             else:
                 self.records[i] *= MU

@@ -164,6 +164,20 @@ def test_a_record_keeps_out_a_client_whose_evidence_fades_and_then_fades_itself(
     assert not left_out(known.examine(faint))
 
 
+@pytest.mark.parametrize(("sites", "attackers", "strength"), [(10, 1, 0.35), (16, 5, 0.4)])
+def test_a_site_with_most_of_the_rows_does_not_sit_out_on_suspicion(sites, attackers, strength):
+    updates = Sites(sites).poison(range(attackers), strength).updates()
+    assert examine(updates).reasons[0] == detector.SUSPECT
+    updates.counts[0] *= sites
+    assert not examine(updates).reasons[0]
+
+
+def test_a_site_with_most_of_the_rows_is_named_on_its_own_evidence():
+    updates = Sites(12).poison([0]).updates()
+    updates.counts[0] *= 12
+    assert named(examine(updates)) == [0]
+
+
 def test_poisoning_every_example_does_not_pass_for_a_mark():
     assert named(examine(Sites(10).poison([0], rows=ROWS).updates())) == [0]
 
