@@ -10,43 +10,31 @@ from fedthorn.aggregation.thorn.constants import (
     LIMIT,
     MEMORY,
     NOISE,
-    OPPOSITION,
     SPREADS,
     TINY,
 )
 from fedthorn.aggregation.thorn.geometry import Geometry
 
 
-def exposure(g: Geometry, round: int) -> Tensor:
-    """From 0 to 1: how far these limits apply to each client.
-
-    Where the same clients send much the same in every round, FedAvg has found their balance, and a
-    limit would only upset it. So they apply to a fresh sample, and to an update that is a surprise.
-    """
-    turnover = (g.records.last_round != round - 1).double().mean()
-    return (g.above_usual(g.surprise) / OPPOSITION).maximum(2 * turnover).clamp(0, 1)
-
-
-def running_oddness(g: Geometry, measures: Tensor) -> Tensor:
+def running_oddness(g: Geometry) -> Tensor:
     """The running mean of Σ max(z, 0) over the measures, above the median.
 
     A client's say in each median falls as doubt in it grows, so colluders soon cannot set them.
     """
-    say = trust(g)
-    above = measures - weighted_median(measures, say)
+    say = ((1 - g.records.doubt) * g.usual).clamp(min=NOISE**2)
+    measured = measures(g, say)
+    above = measured - weighted_median(measured, say)
     deviation = 1.4826 * weighted_median(above.abs(), say) + NOISE
     total = (above / deviation).clamp(0, 2 * SPREADS).sum(0)
     return (total - weighted_median(total, say)).lerp(g.records.oddness, MEMORY**2)
 
 
-def measures(g: Geometry) -> Tensor:
+def measures(g: Geometry, say: Tensor) -> Tensor:
     """Sign discord, surprise, unexplained backing, pull against the mean, and twinship.
 
     Honest clients who pull together are closely tied to the others, for or against. Colluders who
     mask a common push with noise have weight behind their direction, but no such ties.
     """
-    assert g.sign_support is not None
-    say = trust(g)
     sizes = torch.stack([g.counts - g.median_count, g.lengths - g.median_length])
     pull = sizes.clamp(max=math.log(LIMIT)).sum(0).exp()
     backing = g.cosines.clamp(min=0) @ pull / g.cosines.square().sum(1).clamp(min=1)
@@ -75,7 +63,3 @@ def thinning(g: Geometry, pull: Tensor) -> Tensor:
     voting = pull > 0
     backing = g.cosines.clamp(min=0) @ pull - (pull - middle(pull[voting])).clamp(min=0)
     return (middle(backing[voting]) / backing.clamp(min=TINY)).clamp(max=1).square()
-
-
-def trust(g: Geometry) -> Tensor:
-    return ((1 - g.records.doubt) * g.usual).clamp(min=NOISE**2)

@@ -5,74 +5,74 @@ import math
 import torch
 from torch import Tensor
 
-from fedthorn.aggregation.kernels.linear import unit
-from fedthorn.aggregation.sizes import middle
+from fedthorn.aggregation.thorn import conflict
 from fedthorn.aggregation.thorn.constants import (
+    COPY,
+    FEWEST_TO_JUDGE,
     GROSS,
     MEMORY,
     NOISE,
     OPPOSITION,
+    ROUNDING,
     SPREADS,
     STAKE,
     TINY,
-    UNDOING,
 )
+from fedthorn.aggregation.thorn.course import Course
 from fedthorn.aggregation.thorn.geometry import Geometry
-from fedthorn.aggregation.thorn.records import folded
 from fedthorn.core.layout import Model
 
-OPPOSES = "it pulls against a majority of the clients, who agree with each other"
-UNDOES = "it undoes what the model has learnt, as flipped labels or a stale model do"
+FOREIGN = "its inputs are unlike a majority's, as with swapped columns"
 DISCORDANT = "the signs of its update agree with a majority's far less than is usual"
-REVERSED = "its update has turned against its own earlier ones"
 OVERSIZED = "its update is many times as long as its sample count accounts for"
 STATISTICS = "its normalisation statistics are far from the others', as with unscaled inputs"
-
-COPY = 200
-"""Two updates are copies if a majority is this many times as far from the median client."""
-ROUNDING = 1e-6
+HELD = "it was flagged in an earlier round, and has not yet cleared itself"
+COPIED = "its update is a copy of another client's, which has the one vote"
 
 
-def opposition(g: Geometry, distress: float) -> Tensor:
-    """Negative support, counted only so far as the model still fails the majority.
+def weigh(g: Geometry, course: Course, statistics: Tensor) -> tuple[Tensor, list[str]]:
+    """Each client's score and, from a score of 1, the charge against it.
+
+    Once a faulty client is left out, the others no longer pull against it, and the evidence
+    fades. So half the evidence that it takes to flag a client is enough to keep it flagged.
+    """
+    charged = charges(g, course) | {OVERSIZED: oversize(g), STATISTICS: statistics}
+    today, strongest = torch.stack(list(charged.values())).max(0)
+    today = today * (g.n >= FEWEST_TO_JUDGE)
+    scores = today.maximum(MEMORY * g.records.score + g.held * today / 2).clamp(0, SPREADS)
+    minority = scores > scores.sort().values[g.n // 2]
+    scores = scores.where(minority, scores.clamp(max=1 / 2))
+    words = list(charged)
+    named = zip(scores.tolist(), today.tolist(), strongest.tolist(), strict=True)
+    return scores, [
+        "" if score < 1 else words[charge] if now >= 1 / 2 else HELD for score, now, charge in named
+    ]
+
+
+def charges(g: Geometry, course: Course) -> dict[str, Tensor]:
+    """The charges that rest on directions. The sum of the signs of conflict goes to the largest.
 
     Near convergence honest updates sum to nothing, so some must oppose the rest. But then they are
-    short: `distress` is the median length over its highest so far. In a client's first round the
-    labels' shares are most of what it teaches, so skew excuses twice as much.
+    short, so disagreement counts only so far as the majority is in distress.
     """
-    excuse = g.skew * (1 + g.new.double()) * ~g.held
-    return _standing(g, -g.support * distress, OPPOSITION, excuse) * (g.support < 0)
+    distress = torch.full_like(g.kept, course.distress(g)).where(~g.held, 1.0)
+    signs = conflict.signs(g, course, distress)
+    each = torch.stack(list(signs.values()))
+    total = each.sum(0) / OPPOSITION - g.skew * ~g.held - g.chance
+    largest = torch.zeros_like(each).scatter(0, each.argmax(0, keepdim=True), total[None])
+    values = torch.cat([largest, torch.stack([foreign_inputs(g) * distress, discord(g)])])
+    return dict(zip([*signs, FOREIGN, DISCORDANT], at_stake(g, values), strict=True))
 
 
-def undoing(g: Geometry, progress: Tensor) -> Tensor:
-    """The part of an update that lies against the sum of all steps, in usual lengths.
-
-    Skew excuses only what the client has done all along. Once it is left out, skew excuses it so
-    far as its update has grown, or the others' uneven lengths show that they are skewed too. One
-    that a majority sides with is mending the model, not undoing it.
-    """
-    before = g.above_usual(-g.records.signature @ unit(folded(progress)))
-    excuse = before.clamp(0, g.skew).where(~g.new, g.skew)
-    unevenness = (SPREADS * middle(g.excess_length[g.usual].log().abs())).square()
-    excuse = excuse.where(~g.held, g.skew * (g.excess_length - 1).maximum(unevenness).clamp(0, 1))
-    against = -g.units @ unit(progress) * g.excess_length
-    alone = g.support <= middle(g.support) + ROUNDING  # a pair often shares the median support
-    return _standing(g, against, UNDOING, excuse) * (g.held | alone)
-
-
-def running_sign_discord(g: Geometry) -> Tensor:
-    """Signs weigh every coordinate alike, so that skew, which moves few, hardly shows in them."""
-    if g.sign_support is None:
-        return g.records.sign_discord
-    return g.above_usual(-g.sign_support).lerp(g.records.sign_discord, MEMORY**2)
+def foreign_inputs(g: Geometry) -> Tensor:
+    return -g.input_overlap.log() / math.log(GROSS)
 
 
 def discord(g: Geometry) -> Tensor:
-    return _standing(g, running_sign_discord(g), NOISE, g.skew) * g.many
-
-
-def reversal(g: Geometry) -> Tensor:
-    return _standing(g, g.surprise, 1.0, 0.0) * (g.surprise > 1)
+    """With two classes, label skew alone reverses the signs."""
+    above = g.above_usual(g.sign_discord)
+    threshold = NOISE + g.chance + SPREADS * g.median(above.abs())
+    return (above - g.skew) / threshold * (1 - g.skew) * g.many
 
 
 def oversize(g: Geometry) -> Tensor:
@@ -104,14 +104,7 @@ def copies(g: Geometry, flagged: Tensor) -> Tensor:
 
     The yardstick is how closely a majority agrees, so a majority is never taken for copies.
     """
-    same = g.cosines > 1 + ROUNDING - middle(1 - g.support) / COPY
+    same = g.cosines > 1 + ROUNDING - g.median(1 - g.support) / COPY
     oddness = (g.lengths - g.median_length).abs() + (g.counts - g.median_count).abs()
     ranks = (SPREADS * flagged + g.surprise + NOISE * oddness).argsort(stable=True).argsort()
-    return (same & (ranks < ranks[:, None])).any(1) & (g.chance < OPPOSITION)
-
-
-def _standing(g: Geometry, values: Tensor, floor: float, excuse: Tensor | float) -> Tensor:
-    """(x − median − excuse) / (floor + SPREADS·MAD)."""
-    above = g.above_usual(values)
-    threshold = floor + g.chance + SPREADS * middle(above[g.usual].abs())
-    return (above - excuse) / threshold
+    return (same & (ranks < ranks[:, None])).any(1) & (g.chance < 1)

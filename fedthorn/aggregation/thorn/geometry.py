@@ -9,8 +9,16 @@ from torch import Tensor
 from fedthorn.aggregation import sizes
 from fedthorn.aggregation.kernels.linear import gram, unit
 from fedthorn.aggregation.sizes import MANY, middle
-from fedthorn.aggregation.thorn.constants import GROSS, LIMIT, SKEW
-from fedthorn.aggregation.thorn.records import Records, folded
+from fedthorn.aggregation.thorn.constants import (
+    FEWEST_TO_JUDGE,
+    GROSS,
+    LIMIT,
+    MEMORY,
+    OPPOSITION,
+    TINY,
+)
+from fedthorn.aggregation.thorn.inputs import overlaps
+from fedthorn.aggregation.thorn.records import Archive, folded
 from fedthorn.aggregation.thorn.sketch import sketch
 from fedthorn.aggregation.updates import Updates
 
@@ -18,50 +26,85 @@ from fedthorn.aggregation.updates import Updates
 class Geometry:
     """The clients in `rows`, who have trained. Counts and lengths are held as logarithms."""
 
-    def __init__(self, updates: Updates, rows: Tensor, records: Records, key: int) -> None:
+    def __init__(
+        self, updates: Updates, rows: Tensor, archive: Archive, key: int, round: int
+    ) -> None:
         self.n = n = len(rows)
         self.many = n >= MANY
-        self.records = records
-        self.new = ~records.signature.any(1)
+        self.clients = [updates.clients[row] for row in rows.tolist()]
+        self.records = records = archive.read(self.clients)
         self.held = records.score >= 1
-        self.usual = ~self.held if 2 * self.held.sum() < n else torch.ones_like(self.held)
-        """The clients who set what is usual: those not flagged last time, if they are most."""
+        self.usual = ~self.held | (4 * (~self.held).sum() <= n)
+        """The witnesses, who set what is usual: those not flagged last time, unless too few."""
+        self.skew = skew_allowance(updates)
+        self.chance = GROSS / updates.layout.size
+        """Added to thresholds, since in a model of very few values any angle can occur."""
 
-        self.sketches, *of_signs = sketch(updates, key, signs=self.many)[:, rows]
+        sketches = sketch(updates, rows, key, signs=self.many)
+        self.sketches, self.kept = sketches.values, sketches.kept
         self.units = unit(self.sketches)
         self.cosines = cosines(self.units)
-        self.support = majority_cosine(self.cosines)
-        self.sign_support = majority_cosine(cosines(unit(of_signs[0]))) if self.many else None
+        self.support = self.majority(self.cosines)
+        self.input_overlap, self.feature_overlap = self._overlaps(updates, rows)
         self.surprise = 1 - (unit(folded(self.units)) * unit(records.signature)).sum(1)
         """From 0 for a client that sends what it always has, to 2. A newcomer's is 1."""
-        self.skew = skew_allowance(updates, n)
-        self.chance = 2 / updates.layout.size
-        """Added to thresholds, since in a model of very few values any angle can occur."""
+        self.exposure = self._exposure(round)
+
+        self.sign_support = self.majority(cosines(unit(sketches.signs)))
+        """Signs weigh every coordinate alike, so skew, which moves few, hardly shows in them."""
+        running = self.above_usual(-self.sign_support).lerp(records.sign_discord, MEMORY**2)
+        self.sign_discord = running if self.many else records.sign_discord
 
         self.claims, self.lengths = updates.counts[rows].log(), updates.norms()[rows].log()
         self.vouched = updates.vouched[rows]
-        self.median_count = middle(self.claims[self.usual])
-        self.median_length = middle(self.lengths[self.usual])
-        self.counts = self.claims.minimum(self._credible()).where(~self.vouched, self.claims)
-        self.excess_length = sizes.excess_length(self.counts, self.lengths, self.usual).exp()
+        self.median_count = self.median(self.claims)
+        self.median_length = self.median(self.lengths)
+        supported = self.support > middle(self.support).clamp(min=0) / 4
+        self.counts = self.claims.minimum(self._credible(supported))
+        self.counts = self.claims.where(self.vouched, self.counts)
+        # A site that nobody agrees with must not show what length goes with its own count.
+        fitted = self.usual & supported
+        fitted = self.usual if self.many or fitted.sum() < FEWEST_TO_JUDGE else fitted
+        self.excess_length = sizes.excess_length(self.counts, self.lengths, fitted).exp()
         """Each length as a multiple of the usual one for its count."""
 
+    def median(self, values: Tensor) -> Tensor:
+        return middle(values[self.usual])
+
     def above_usual(self, values: Tensor) -> Tensor:
-        return values - middle(values[self.usual])
+        return values - self.median(values)
 
-    def supported(self) -> Tensor:
-        """Whether a majority agrees with each client a quarter as well as with the median one."""
-        return self.support > middle(self.support).clamp(min=0) / 4
+    def majority(self, cosines: Tensor) -> Tensor:
+        """The ⌊m/2⌋-th largest cosine with another of the m witnesses: how far most agree."""
+        others = cosines.clone().fill_diagonal_(-1)[:, self.usual].numpy()
+        rank = others.shape[1] - max(1, others.shape[1] // 2)
+        return torch.from_numpy(np.partition(others, rank, axis=1)[:, rank].copy())
 
-    def shortening(self) -> Tensor:
-        """The factor that holds each update to the length that its count allows."""
-        factors = (LIMIT / self.excess_length).clamp(max=1)
-        if self.many:
-            longest = sizes.ceiling(self.lengths[self.usual], LIMIT)
-            factors = factors.minimum((longest - self.lengths).exp().where(~self.vouched, 1.0))
-        return factors
+    def _exposure(self, round: int) -> Tensor:
+        """From 0 to 1: how far the limits on colluders apply to each of many clients.
 
-    def _credible(self) -> Tensor:
+        Where the same clients send much the same in every round, FedAvg has found their balance,
+        and a limit would only upset it. So they apply to a fresh sample, and to a surprising
+        update. With two classes they cannot: those who hold the rarer one are a bloc, and needed.
+        """
+        turnover = (self.records.last_round != round - 1).double().mean()
+        unsettled = (self.above_usual(self.surprise) / OPPOSITION).maximum(2 * turnover)
+        return unsettled.clamp(0, 1) * (1 - self.skew) * self.many
+
+    def _overlaps(self, updates: Updates, rows: Tensor) -> Tensor:
+        """How far a majority's inputs are like each client's, as a share of what is usual.
+
+        They are read among few clients, in the first and the last matrix that all of them train.
+        """
+        matrices = [layer for layer in updates.layout.layers if len(layer.shape) > 1]
+        common = [] if self.many else [m for m in matrices if updates.norms(m)[rows].all()]
+        shares = torch.ones(2, self.n, dtype=torch.float64)
+        for end, layer in enumerate(common[:1] + common[-1:]):
+            shared = self.majority(overlaps(updates, rows, layer)).clamp(min=TINY)
+            shares[end] = (shared / self.median(shared)).clamp(max=1)
+        return shares ** (1 - self.skew)
+
+    def _credible(self, supported: Tensor) -> Tensor:
         """The most data that each client is believed to have.
 
         Among few, one site may dwarf the rest. That is believed so far as a majority agrees with
@@ -72,27 +115,20 @@ class Geometry:
             return ceiling
         borne_out = math.log(LIMIT) + 2 * (self.lengths - self.median_length)
         borne_out = self.median_count + borne_out.clamp(max=2 * math.log(GROSS))
-        believed = self.claims.minimum(borne_out.maximum(ceiling).where(self.supported(), ceiling))
+        believed = self.claims.minimum(borne_out.maximum(ceiling).where(supported, ceiling))
         smaller = self.claims <= self.claims[:, None]  # a larger site is believed at least as far
-        return believed.where(smaller, -math.inf).amax(1).where(self.supported(), believed)
+        return believed.where(smaller, -math.inf).amax(1).where(supported, believed)
 
 
 def cosines(units: Tensor) -> Tensor:
     return gram(units.float()).double().clamp_(-1, 1)
 
 
-def majority_cosine(cosines: Tensor) -> Tensor:
-    """The ⌊n/2⌋-th largest cosine with another: how far a majority, itself included, agrees."""
-    rank = (len(cosines) - 1) // 2  # from the lowest, with its own cosine of 1 on top
-    return torch.from_numpy(np.partition(cosines.numpy(), rank, axis=1)[:, rank].copy())
+def skew_allowance(updates: Updates) -> float:
+    """1 / (k − 1)² for k classes, since sites with unlike shares of few pull opposite ways.
 
-
-def skew_allowance(updates: Updates, clients: int) -> float:
-    """SKEW / (k − 1)², for the k sides into which label skew can split the clients.
-
-    Sites with unlike shares of two classes pull the model opposite ways, and so do three sites
-    with unlike classes. The last matrix's narrower side stands in for the number of classes.
+    The last matrix's narrower side stands in for k.
     """
     matrices = [layer.shape for layer in updates.layout.layers if len(layer.shape) > 1]
-    sides = min(clients, matrices[-1][0], math.prod(matrices[-1][1:])) if matrices else clients
-    return SKEW / max(1, sides - 1) ** 2
+    classes = min(matrices[-1][0], math.prod(matrices[-1][1:])) if matrices else math.inf
+    return 1 / max(1, classes - 1) ** 2

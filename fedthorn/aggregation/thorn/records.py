@@ -52,11 +52,7 @@ class Archive(Stateful):
         self.table = torch.zeros(0, len(NUMBERS) + SIGNATURE)
 
     def read(self, clients: Sequence[int]) -> Records:
-        rows = {client: row for row, client in enumerate(self.clients)}
-        found = torch.tensor([rows.get(client, -1) for client in clients], dtype=torch.int64)
-        table = self.table.new_zeros(len(clients), self.table.shape[1])
-        table[found >= 0] = self.table[found[found >= 0]]
-        return Records.of(table)
+        return Records.of(rows_of(clients, self.clients, self.table))
 
     def write(self, clients: Sequence[int], records: Records) -> None:
         present = set(clients)
@@ -71,6 +67,15 @@ class Archive(Stateful):
         records.oddness = records.doubt
         records.score = SPREADS * (records.doubt > 0.95).double()
         self.write(list(stored), records)
+
+
+def rows_of(clients: Sequence[int], known: Sequence[int], table: Tensor) -> Tensor:
+    """These clients' rows in a table of the `known` ones, with zeros for any other."""
+    rows = {client: row for row, client in enumerate(known)}
+    found = torch.tensor([rows.get(client, -1) for client in clients], dtype=torch.int64)
+    theirs = table.new_zeros(len(clients), table.shape[1])
+    theirs[found >= 0] = table[found[found >= 0]]
+    return theirs
 
 
 def folded(sketches: Tensor) -> Tensor:

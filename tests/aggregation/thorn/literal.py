@@ -5,8 +5,9 @@ from collections import defaultdict
 import numpy as np
 from numpy.linalg import norm
 
-L, G, O, D, EPS, K, S, T, MU, V = 2.5, 10, 0.3, 0.4, 0.05, 3, 0.75, 0.2, 0.75, 256  # noqa: E741
-MANY, FEWEST, COPY, ROUNDING, WIDTH, SIGNATURE, PERIOD = 16, 3, 200, 1e-6, 4096, 512, 2**17 - 1
+L, G, O, LAMBDA, EPS, K, T, MU, V = 2.5, 10, 0.3, 0.25, 0.05, 3, 0.2, 0.75, 256  # noqa: E741
+MANY, FEWEST, COPY = 16, 3, 200
+ROUNDING, WIDTH, SIGNATURE, PERIOD, ROWS = 1e-6, 4096, 512, 2**17 - 1, 32
 
 
 def med(x):
@@ -30,21 +31,32 @@ def fold(x, width):
     return np.stack([np.bincount(np.arange(len(row)) % width, row, width) for row in x])
 
 
-def support(cosines):
-    n = len(cosines)
-    others = [sorted(np.delete(row, i), reverse=True) for i, row in enumerate(cosines)]
-    return np.array([row[n // 2 - 1] if row else 1.0 for row in others])
+def support(cosines, usual):
+    rank = max(1, usual.sum() // 2) - 1
+    others = [
+        sorted([c for j, c in enumerate(row) if usual[j] and j != i] + [-1], reverse=True)
+        for i, row in enumerate(cosines)
+    ]
+    return np.array([row[rank] for row in others])
 
 
-def ceiling(x):
+def ceiling(x, limit=L):
     m = med(x)
-    return m + max(np.log(L), 2 * min(m - np.quantile(x, 0.25), np.quantile(x, 0.75) - m))
+    return m + max(np.log(limit), 2 * min(m - np.quantile(x, 0.25), np.quantile(x, 0.75) - m))
+
+
+def overlaps(raw, centred):
+    """The cosines between the DᵀD of each client's longest rows."""
+    longest = np.argsort(-norm(raw, axis=2))[:, :ROWS]
+    moments = [(d[rows].T @ d[rows]).ravel() for d, rows in zip(centred, longest, strict=True)]
+    return unit(np.array(moments)) @ unit(np.array(moments)).T
 
 
 class Literal:
     def __init__(self, shapes, key):
         self.shapes, self.key = list(shapes.values()), key
         self.round, self.progress, self.longest = 0, np.zeros(WIDTH), 0.0
+        self.step, self.sent = np.zeros(SIGNATURE), {}
         blank = {"last": 0, "s": 0.0, "delta": 0.0, "o": 0.0, "b": 0.0, "h": np.zeros(SIGNATURE)}
         self.records = defaultdict(lambda: blank)
 
@@ -52,13 +64,18 @@ class Literal:
         """The step, and each client's weight and score."""
         active, self.sampled = u.any(1), len(u)
         clients = np.array(clients)[active]
-        w, f, s, usual_count = self.judge(
+        w, f, s, usual_count, exposure = self.judge(
             u[active], claims[active], clients, vouched[active], statistics[active]
         )
         weights = np.where(vouched, claims, np.minimum(claims, L * usual_count))
         weights[active] = w
         weights /= weights.sum()
-        self.progress = self.progress + weights[active] * f @ self.z
+        step = fold([weights[active] * f @ self.z], SIGNATURE)[0]
+        back = -step @ self.step / max(self.step @ self.step, 1e-30)
+        f = f / (1 + exposure.mean() * np.clip(back, 0, K))
+        step = weights[active] * f @ self.z
+        self.progress, self.step = self.progress + step, fold([step], SIGNATURE)[0]
+        self.sent = dict(zip(clients, fold(self.z, SIGNATURE), strict=True))
         scores = np.zeros(len(u))
         scores[active] = s
         return weights[active] * f @ u[active], weights, scores
@@ -67,14 +84,24 @@ class Literal:
         n, d = u.shape
         draws = np.random.default_rng(self.key).integers(2, size=min(d, PERIOD), dtype=np.int8)
         flips = np.resize(2.0 * draws - 1, d)
-        values, signs = [], []
-        for layer in np.split(u, np.cumsum([np.prod(shape) for shape in self.shapes])[:-1], 1):
-            size = layer.shape[1]
+        plain, values, signs, matrices = [], [], [], []
+        ends = np.cumsum([np.prod(shape) for shape in self.shapes])[:-1]
+        for shape, layer in zip(self.shapes, np.split(u, ends, 1), strict=True):
+            size, common = layer.shape[1], 2 * layer.any(1).sum() > n
             voice = np.sqrt(min(1, size / V))
             share = np.sqrt(np.sum((norm(layer, axis=1) / norm(u, axis=1)) ** 2) / self.sampled)
-            values.append(layer * (voice / share if share else 0))
-            signs.append(np.sign(layer) * voice / np.sqrt(size) * (2 * layer.any(1).sum() > n))
-        return (fold(np.hstack(parts) * flips, WIDTH) for parts in (values, signs))
+            scale = voice / share if common else voice
+            raw = layer.reshape(n, shape[0], -1)
+            read = raw[:, :: int(np.ceil(shape[0] / ROWS))] / norm(u, axis=1)[:, None, None]
+            mean = unit(np.sqrt((read**2).sum((0, 1)))) if raw.shape[2] > 1 else np.ones(1)
+            centred = raw - (1 - LAMBDA) * (raw @ mean)[:, :, None] * mean
+            plain.append(layer * scale)
+            values.append(centred.reshape(n, -1) * scale)
+            signs.append(np.sign(layer) * voice / np.sqrt(size) * common)
+            if len(shape) > 1 and layer.any(1).all():
+                matrices.append((raw, centred))
+        z, signs = (fold(np.hstack(parts) * flips, WIDTH) for parts in (values, signs))
+        return z, signs, norm(z, axis=1) / norm(np.hstack(plain), axis=1), matrices
 
     def judge(self, u, claims, clients, vouched, statistics):
         n, d = u.shape
@@ -84,22 +111,26 @@ class Literal:
             for name in ("last", "s", "delta", "o", "b", "h")
         )
         new, held = ~h.any(1), s0 >= 1
-        usual = ~held if 2 * held.sum() < n else np.ones(n, bool)
+        usual = ~held if 4 * (~held).sum() > n else np.ones(n, bool)
 
         def above(x):
             return x - med(x[usual])
 
         # 1. Angles
-        self.z, signs = self.sketches(u)
+        self.z, signs, k, matrices = self.sketches(u)
         z = unit(self.z)
         cos = z @ z.T
-        a, a_signs = support(cos), support(unit(signs) @ unit(signs).T)
+        a, a_signs = support(cos, usual), support(unit(signs) @ unit(signs).T, usual)
         supported = a > max(med(a), 0) / 4
         r = 1 - (unit(fold(z, SIGNATURE)) * unit(h)).sum(1)
-        p = unit(self.progress)
-        matrices = [shape for shape in self.shapes if len(shape) > 1]
-        sides = min(n, matrices[-1][0], np.prod(matrices[-1][1:])) if matrices else n
-        kappa = S / max(1, sides - 1) ** 2
+        head = [shape for shape in self.shapes if len(shape) > 1][-1]
+        kappa = 1 / max(1, min(head[0], np.prod(head[1:])) - 1) ** 2
+        first, final = np.ones((2, n))
+        if matrices and not many:
+            shared = [support(overlaps(*matrices[end]), usual).clip(1e-30) for end in (0, -1)]
+            first, final = (np.minimum(1, v / med(v[usual])) ** (1 - kappa) for v in shared)
+        exposure = np.clip(np.maximum(above(r) / O, 2 * np.mean(last != self.round - 1)), 0, 1)
+        exposure = exposure * (1 - kappa) * many
 
         # 2. Sizes
         x, y = np.log(claims), np.log(norm(u, axis=1))
@@ -111,56 +142,59 @@ class Literal:
         if not many:
             c = np.array([c[x <= x[i]].max() if supported[i] else c[i] for i in range(n)])
         c = np.where(vouched, x, c)
-        pairs = [(i, j) for i in np.flatnonzero(usual) for j in np.flatnonzero(usual)]
+        fitted = usual if many or (usual & supported).sum() < FEWEST else usual & supported
+        pairs = [(i, j) for i in np.flatnonzero(fitted) for j in np.flatnonzero(fitted)]
         slopes = sorted((y[i] - y[j]) / (c[i] - c[j]) for i, j in pairs if c[i] > c[j])
         gamma = np.clip(slopes[(len(slopes) - 1) // 2], 0, 1) if slopes else 0
-        e = np.exp(above(y - gamma * c))
-        f = np.minimum(1, L / e)
+        e = np.exp(y - gamma * c - med((y - gamma * c)[fitted]))
+        self.longest = max(self.longest, np.exp(med(y[usual])))
+        rho = np.exp(med(y[usual])) / self.longest
+        limit = L ** (1 + kappa * (1 - rho))
+        f = np.minimum(1, limit / e) ** (2 - kappa)
         if many:
-            f = np.where(vouched, f, np.minimum(f, np.exp(ceiling(y[usual]) - y)))
+            f = np.where(vouched, f, np.minimum(f, np.exp(ceiling(y[usual], limit) - y)))
 
         # 3. Charges
-        def standing(v, floor, excuse):
-            return (above(v) - excuse) / (floor + 2 / d + K * med(abs(above(v))[usual]))
-
-        length = np.exp(med(y[usual]))
-        self.longest = max(self.longest, length)
-        excuse = kappa * (1 + new) * ~held
-        opposition = standing(-a * length / self.longest, O, excuse) * (a < 0)
-        habit = above(-h @ unit(fold([self.progress], SIGNATURE)[0]))
-        uneven = np.clip(np.maximum(e - 1, (K * med(abs(np.log(e[usual])))) ** 2), 0, 1)
-        excuse = np.select([held, new], [kappa * uneven, kappa], habit.clip(0, kappa))
-        undoing = standing(-e * (z @ p), D, excuse) * (held | (a <= med(a) + ROUNDING))
+        distress = np.where(held, 1, rho)
+        p = np.minimum(e, L) * (z @ unit(self.progress))
+        curvature = np.array(
+            [
+                unit(now - self.sent[client]) @ unit(self.step) if client in self.sent else 0.0
+                for client, now in zip(clients, fold(self.z, SIGNATURE), strict=True)
+            ]
+        )
+        conflict = (
+            distress * k * (final**8 * pos(med(a[usual])) / 2 - a)
+            + k * pos(-p) / 2
+            + (p > 0) * pos(-med(p[usual]))
+            + pos(curvature - pos(med(curvature[usual]))) / 2
+            + pos(r - max(1, med(r[usual]))) / 2
+        )
+        conflict = conflict / O - kappa * ~held - G / d
+        foreign = -distress * np.log(first) / np.log(G)
         delta = MU**2 * delta0 + (1 - MU**2) * above(-a_signs) if many else delta0
-        direction = np.max([opposition, undoing, standing(delta, EPS, kappa) * many], axis=0)
+        spread = EPS + G / d + K * med(abs(above(delta))[usual])
+        discord = (1 - kappa) * (above(delta) - kappa) / spread * many
+        direction = np.max([conflict, foreign, discord], axis=0)
         stake = np.exp(c)[direction > 1 / 2].sum() / np.exp(c).sum()
         direction = np.where(held, direction, direction * min(1, stake / T))
         centre = np.sort(statistics, axis=0)[(n - 1) // 2]
-        others = [
-            standing(r, 1, 0) * (r > 1),
-            np.log(e) / np.log(G),
-            norm(statistics - centre, axis=1) / (G * norm(centre)),
-        ]
+        others = [np.log(e) / np.log(G), norm(statistics - centre, axis=1) / (G * norm(centre))]
         t = np.max([direction, *others], axis=0) * (n >= FEWEST)
 
         # 4. Flags
         s = np.clip(np.maximum(t, MU * s0 + held * t / 2), 0, K)
         s = np.where(s > np.sort(s)[n // 2], s, np.minimum(s, 1 / 2))
         rank = K * (s >= 1) + r + EPS * (abs(above(y)) + abs(c - med(x[usual])))
-        same = (cos > 1 + ROUNDING - med(1 - a) / COPY) & (2 / d < O)
+        same = (cos > 1 + ROUNDING - med(1 - a[usual]) / COPY) & (d > G)
         copy = [any(same[i, j] and (rank[j], j) < (rank[i], i) for j in range(n)) for i in range(n)]
-        flagged = (s >= 1) | copy
+        s = np.maximum(s, copy)
+        flagged = s >= 1
 
         # 5. Weights
-        w = np.exp(c) * np.clip(2 - 2 * s, EPS, 1) * ~flagged
+        w = np.exp(c) * ~flagged
         o, b = o0, b0
-        if not many:
-            pull = w * f * np.exp(y)
-            apart = ~supported & (med(a) > 0) & (med(a) - a > S * O + K * kappa) & ~flagged
-            for i in np.flatnonzero(apart):
-                w[i] *= np.clip((pull.sum() - pull[i]) / (2 * pull[i]), EPS**2, 1)
-        else:
-            exposure = np.clip(np.maximum(above(r) / O, 2 * np.mean(last != self.round - 1)), 0, 1)
+        if many:
             q = np.maximum((1 - b0) * usual, EPS**2)
             larger = c - med(x[usual])
             size = np.minimum(np.exp(larger), L) * np.minimum(np.exp(above(y)), L)
@@ -190,4 +224,4 @@ class Literal:
                 "b": b[i],
                 "h": MU**2 * h[i] + (1 - MU**2) * sent[i] if signature is None else signature,
             }
-        return w, f, np.maximum(s, flagged), np.exp(med(x[usual]))
+        return w, f, s, np.exp(med(x[usual])), exposure

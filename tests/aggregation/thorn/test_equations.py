@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedthorn.aggregation.thorn import evidence, rule
+from fedthorn.aggregation.thorn import conflict, evidence, limits
 from tests.aggregation.rounds import assert_close
 from tests.aggregation.thorn.literal import Literal
 from tests.aggregation.thorn.rounds import SHAPES, play, thorn
@@ -41,6 +41,11 @@ def eventful_rounds(n, shapes, seed, rounds=10):
                     rows[row] -= 1.5 * signal
                 case 7:
                     rows[row], counts[row] = rng.normal(size=size), 5000
+        if round == 0 and seed % 2:  # the last has inputs of its own
+            first, width = np.prod(shapes["hidden"]), shapes["hidden"][1]
+            rows[:, :first] *= (np.arange(first) % width < 3) ^ (np.arange(n) < n - 1)[:, None]
+        elif round == 0:  # a bloc, among clients that have nothing else in common
+            rows += np.where(np.arange(n)[:, None] % 5 < 2, 0.4 * push, 0) - signal
         if round > 3:
             rows[: n // 5] += 0.7 * push
         rows *= counts.clip(max=5000)[:, None] ** 0.5 * rng.uniform(0.9, 1.1, (n, 1)) / 100
@@ -71,7 +76,7 @@ def test_few_and_many_clients_are_judged_by_the_equations():
     given = set()
     for seed, n in enumerate([2, 3, 4, 5, 6, 9, 15, 16, 17, 24, 33]):
         given |= compare(n, SHAPES, seed) | compare(n, TWO_CLASSES, seed)
-    constants = [each for module in (evidence, rule) for each in vars(module).items()]
+    constants = [each for module in (conflict, evidence, limits) for each in vars(module).items()]
     every = {text for name, text in constants if name.isupper() and isinstance(text, str)}
     assert every <= given, "the rounds must reach every reason"
 

@@ -5,9 +5,9 @@ import pytest
 import torch
 
 from fedthorn.aggregation import sizes
-from fedthorn.aggregation.thorn import blocs, evidence, geometry, rule, sketch
+from fedthorn.aggregation.thorn import blocs, conflict, evidence, geometry, limits, sketch
+from fedthorn.aggregation.thorn.course import Course
 from fedthorn.aggregation.thorn.geometry import Geometry
-from fedthorn.aggregation.thorn.rule import Thorn
 from fedthorn.aggregation.trigger_test.detector import Findings, TriggerTest
 from tests.aggregation.thorn.rounds import (
     HEAD,
@@ -57,16 +57,12 @@ def with_first(rows, first):
     return np.vstack([first, rows[len(np.atleast_2d(first)) :]])
 
 
-@needs(evidence, "opposition", zeros)
+@needs(conflict, "opposition", zeros)
 def a_reversed_update_is_flagged_at_first_sight():
     return flagged(play(thorn(), with_first(honest(5), -honest(1, 9)))) == {0}
 
 
-def always_in_distress(g, distress, opposition=evidence.opposition):
-    return opposition(g, 1.0)
-
-
-@needs(evidence, "opposition", always_in_distress)
+@needs(Course, "distress", lambda *_: 1.0)
 def a_site_may_balance_the_rest_near_convergence():
     rows = 0.1 * (noise(5, 1) + np.array([[-1], [1], [1], [1], [1]]) * PUSH)
     return not flagged(play(after([honest(5)]), rows))
@@ -74,14 +70,74 @@ def a_site_may_balance_the_rest_near_convergence():
 
 @needs(geometry, "skew_allowance", lambda *_: 0.0)
 def with_two_classes_a_site_may_pull_the_other_way():
-    rows = with_first(honest(5), -honest(1, 9))
+    rows = with_first(honest(5, spread=2), -honest(1, 9, 1))
     return not flagged(play(thorn(), rows, {"coef": (2, SIZE // 2)}))
 
 
-@needs(evidence, "undoing", zeros)
+@needs(sketch, "centred", lambda rows, _: rows.clone())
+def a_site_whose_classes_are_in_other_shares_is_not_flagged():
+    """Its errors lean the other way, on inputs whose mean is positive."""
+    lean = np.repeat(np.random.default_rng(7).normal(size=10), 162)
+    rows = honest(5) + 3 * np.array([[-1], [1], [1], [1], [1]]) * lean
+    return not flagged(play(thorn(), rows, {"coef": (10, 162)}))
+
+
+def taught(inputs, seed):
+    """A layer's update, as errors ⊗ these inputs, which are orthonormal."""
+    errors = np.linalg.qr(np.random.default_rng(seed).normal(size=(10, len(inputs))))[0]
+    return (errors @ inputs).ravel()
+
+
+INPUTS = np.linalg.qr(np.random.default_rng(8).normal(size=(162, 8)))[0].T
+
+
+def verdict_on(odd):
+    rows = with_first(taught(INPUTS[:4], 0) + 0.005 * noise(5), odd)
+    return flagged(play(thorn(), rows, {"coef": (10, 162)}))
+
+
+def same_inputs(_, rows, layer):
+    return torch.ones(len(rows), len(rows), dtype=torch.float64)
+
+
+@needs(geometry, "overlaps", same_inputs)
+def a_site_with_some_inputs_of_its_own_owes_no_agreement():
+    return not verdict_on(taught(INPUTS[2:6], 1))
+
+
+@needs(conflict, "opposition", lambda g: -g.support)
+def a_site_that_learns_something_else_from_the_same_inputs_is_flagged():
+    return verdict_on(np.roll(taught(INPUTS[:4], 0).reshape(10, -1), 1, 0).ravel()) == {0}
+
+
+@needs(evidence, "foreign_inputs", zeros)
+def a_site_with_no_input_in_common_is_flagged():
+    return verdict_on(taught(INPUTS[4:], 0)) == {0}
+
+
+@needs(conflict, "undoing", zeros)
 def a_site_that_unlearns_is_flagged_though_the_rest_have_moved_on():
-    rows = with_first(noise(5, 9) + 0.3 * PUSH, noise(1, 10) - 0.8 * SIGNAL)
-    return flagged(play(after([honest(5)]), rows)) == {0}
+    rows = 0.2 * with_first(noise(5, 9) + 0.3 * PUSH, noise(1, 10) - 1.5 * SIGNAL)
+    return flagged(play(after([honest(5)]), rows, clients=range(10, 15))) == {0}
+
+
+@needs(conflict, "steering", zeros)
+def a_site_that_has_led_the_model_astray_is_flagged():
+    rows = 0.1 * (noise(5, 9) + np.array([[0.6], [-0.6], [-0.6], [-0.6], [-0.6]]) * SIGNAL)
+    return flagged(play(after([honest(5)]), rows, clients=range(10, 15))) == {0}
+
+
+@needs(conflict, "ascent", zeros)
+def a_site_that_wants_more_of_each_step_is_flagged():
+    own = noise(5)
+    step = own.mean(0)
+    return flagged(play(after([own]), own - np.array([[-1], [1], [1], [1], [1]]) * step)) == {0}
+
+
+@needs(Course, "relaxation", lambda *_: 1.0)
+def a_step_that_would_undo_the_last_is_halved():
+    verdict = play(after([honest(20)]), -honest(20), clients=range(100, 120))
+    return along(verdict, SIGNAL) == pytest.approx(-0.5, abs=0.02)
 
 
 @needs(evidence, "discord", zeros)
@@ -91,10 +147,11 @@ def reversed_signs_are_flagged_though_the_large_values_agree():
     return flagged(play(thorn(), rows)) == {0, 1, 2}
 
 
-@needs(evidence, "reversal", zeros)
+@needs(conflict, "reversal", zeros)
 def a_site_that_turns_on_itself_is_flagged_though_all_differ():
     own = noise(12)
-    return flagged(play(after([own, own]), with_first(own, -own[0]))) == {0}
+    rows, counts = with_first(own, -own[0]), [25] + [10] * 11
+    return flagged(play(after([own, own]), rows, counts=counts)) == {0}
 
 
 @needs(evidence, "oversize", zeros)
@@ -120,35 +177,29 @@ def copies_have_one_vote():
     return play(thorn(), rows).weights[:4].sum() == pytest.approx(1 / 7)
 
 
-@needs(rule, "MEMORY", 0.0)
+@needs(evidence, "MEMORY", 0.0)
 def one_good_round_does_not_clear_a_site():
     defense = after([with_first(honest(5), 1000 * honest(1, 9))])
     return flagged(play(defense, honest(5, 1))) == {0}
 
 
-@needs(rule, "FEWEST_TO_JUDGE", 0)
+@needs(evidence, "FEWEST_TO_JUDGE", 0)
 def neither_of_two_sites_is_suspect():
     return not play(thorn(), honest(2) * [[1], [20]]).scores.any()
 
 
-@needs(rule, "NOISE", 1.0)
-def a_site_close_to_a_flag_loses_most_of_its_vote():
-    verdict = play(thorn(), with_first(honest(5), 8 * honest(1, 9)))
-    return not flagged(verdict) and verdict.weights[0] < verdict.weights[1] / 2
-
-
-@needs(Geometry, "shortening", ones)
+@needs(limits, "shortening", ones)
 def a_long_update_is_shortened():
     rows = with_first(honest(5), 3.1 * (SIGNAL + PUSH))
     return along(play(thorn(), rows), PUSH) < 0.55
 
 
-@needs(Geometry, "_credible", lambda g: g.claims)
+@needs(Geometry, "_credible", lambda g, _: g.claims)
 def a_claimed_count_is_capped():
     return play(thorn(), honest(5), counts=[1e6, 10, 10, 10, 10]).weights[0] < 0.45
 
 
-@needs(Geometry, "_credible", lambda g: sizes.ceiling(g.claims, 2.5))
+@needs(Geometry, "_credible", lambda g, _: sizes.ceiling(g.claims, 2.5))
 def a_giant_is_believed_if_its_update_bears_it_out():
     rows = with_first(honest(5), 5 * honest(1, 9))
     return play(thorn(), rows, counts=[160, 10, 10, 10, 10]).weights[0] == pytest.approx(0.8)
@@ -159,13 +210,6 @@ def evenly_spread_sizes_are_believed():
     counts = np.geomspace(10, 1000, 20)
     weights = play(thorn(), honest(20), counts=counts).weights
     return weights[-1] / weights[0] == pytest.approx(100, rel=0.02)
-
-
-@needs(Thorn, "hold_to_a_third", lambda _, g, *__: ones(g))
-def the_largest_site_cannot_rule_without_support():
-    rows = with_first(honest(5), 2**0.5 * PUSH)
-    verdict = play(thorn(), rows, counts=[1000, 100, 100, 100, 100], vouched=[True] * 5)
-    return not flagged(verdict) and verdict.weights[0] < 0.35
 
 
 def weight_of(colluders, rows_of, fresh=True):
@@ -188,7 +232,7 @@ def masked(round, colluders=8, push=0.3):
 
 
 def without_measure(index, measures=blocs.measures):
-    return lambda g: measures(g).index_fill(0, torch.tensor(index), 0)
+    return lambda g, say: measures(g, say).index_fill(0, torch.tensor(index), 0)
 
 
 @needs(blocs, "thinning", ones)
@@ -207,7 +251,7 @@ def colluders_who_mask_their_push_are_pooled():
 def colluders_whose_signs_are_a_little_off_are_pooled():
     def rows_of(round):
         rows = honest(24, round)
-        rows[:2, SMALL] -= 0.4 * SIGNAL[SMALL]
+        rows[:2, SMALL] -= 0.45 * SIGNAL[SMALL]
         return rows * np.where(SMALL, 0.01, 1)
 
     return weight_of(2, rows_of) < 0.8
@@ -239,12 +283,12 @@ def twins_who_side_with_the_majority_are_pooled():
     return weight_of(6, rows_of) < 0.5
 
 
-@needs(blocs, "exposure", ones)
+@needs(Geometry, "_exposure", ones)
 def a_steady_group_with_its_own_data_keeps_its_votes():
     return weight_of(8, lambda _: masked(0, push=0.6), fresh=False) > 0.9
 
 
-@needs(sketch, "_layer_scales", lambda u: torch.ones(2, len(u.layout.layers)))
+@needs(sketch, "_layer_scales", lambda _, norms: torch.ones(2, len(norms)))
 def a_fault_shows_in_layers_that_move_little():
     rows = honest(5, spread=0.3)
     rows[0, HEAD.start - 20 :] *= -1

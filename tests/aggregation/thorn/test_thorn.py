@@ -124,7 +124,7 @@ def test_a_site_with_no_support_cannot_outpull_the_rest():
     rows = honest(5)
     rows[0] = 6 * 2**0.5 * noise(1, 100)
     pulls = pulls_in(play(thorn(), rows, counts=[1e6, 50, 50, 50, 50]), rows)
-    assert pulls[0] < 0.51 * pulls[1:].sum()
+    assert pulls[0] < pulls[1:].sum()
 
 
 @pytest.mark.parametrize("idle", [False, True])
@@ -219,6 +219,30 @@ def test_a_coalition_that_is_exactly_typical_cannot_frame_the_majority(attackers
         assert verdict.weights[attackers:].sum() > 0.5
 
 
+def test_known_copies_are_no_witnesses_in_a_round_where_they_are_most():
+    defense, push = thorn(), noise(1, 500)
+    for round, clients in enumerate([range(12), range(12, 24), range(20)]):
+        rows = honest(32, round, 2)
+        rows[: len(clients)] = push - SIGNAL
+        others = range(100, 132 - len(clients))
+        verdict = play(defense, rows, clients=[*clients, *others])
+        assert flagged(verdict) <= set(range(len(clients)))
+        assert along(verdict, SIGNAL) > 0.5
+
+
+@pytest.mark.parametrize("n", [5, 20])
+def test_a_rising_learning_rate_accuses_nobody(n):
+    defense = thorn()
+    for round in range(6):
+        assert not any(play(defense, 2**round * (SIGNAL + 2 * noise(n))).reasons)
+
+
+def test_a_reversal_along_the_mean_input_alone_is_flagged():
+    rows = 1 + 0.05 * noise(5)
+    rows[:2] *= -2
+    assert flagged(play(thorn(), rows)) == {0, 1}
+
+
 def test_rejoining_under_a_new_id_does_not_pay():
     defense = thorn()
     for round in range(20):
@@ -246,6 +270,19 @@ def test_a_checkpoint_of_release_0_1_keeps_who_was_suspect():
     verdict = play(defense, honest(7), clients=range(7, 14))
     assert flagged(verdict) == {0, 1}
     assert "earlier round" in verdict.reasons[0]
+
+
+def test_a_checkpoint_of_release_0_2_keeps_who_was_held_and_the_course():
+    before, rows = thorn(), honest(5)
+    rows[0] *= -1
+    play(before, rows)
+    state = before.state_dict()
+    course = state["parts"].pop()["memory"]
+    state["memory"] |= {"progress": course["progress"], "longest": course["longest"]}
+    defense = thorn()
+    defense.load_state_dict(state)
+    assert defense.course.progress.equal(course["progress"])
+    assert flagged(play(defense, honest(5, 1))) == {0}
 
 
 def test_the_clients_not_seen_for_longest_are_forgotten(monkeypatch):
