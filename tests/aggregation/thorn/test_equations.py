@@ -44,12 +44,13 @@ def eventful_rounds(n, shapes, seed, rounds=10):
         if round == 0 and seed % 2:  # the last has inputs of its own
             first, width = np.prod(shapes["hidden"]), shapes["hidden"][1]
             rows[:, :first] *= (np.arange(first) % width < 3) ^ (np.arange(n) < n - 1)[:, None]
-        elif round == 0:  # a bloc, among clients that have nothing else in common
-            rows += np.where(np.arange(n)[:, None] % 5 < 2, 0.4 * push, 0) - signal
         if round > 3:
             rows[: n // 5] += 0.7 * push
         rows *= counts.clip(max=5000)[:, None] ** 0.5 * rng.uniform(0.9, 1.1, (n, 1)) / 100
         yield rows.astype(np.float32), counts, clients.tolist(), clients % 7 == 6, statistics
+    rows = rng.normal(size=(n, size)) + (np.arange(n)[:, None] % 5 < 2) * 0.3 * push  # a new bloc
+    newcomers = list(range(100, 100 + n))
+    yield rows.astype(np.float32) / 10, np.ones(n), newcomers, np.zeros(n, bool), statistics
 
 
 def compare(n, shapes, seed, rounds=10):
