@@ -26,12 +26,15 @@ def mean_input(updates: Updates, layer: Layer) -> Tensor:
     energy = torch.zeros(width, device=updates.device)
     if width == 1:
         return energy + 1
-    shrink = updates.norms().clamp(min=TINY).reciprocal().to(energy)[:, None]
-    for row in range(0, layer.shape[0], -(-layer.shape[0] // ROWS_READ)):
-        start = layer.start + row * width
-        values = updates.columns(slice(start, start + width))
+    shrink = updates.norms().clamp(min=TINY).reciprocal().to(energy)[:, None, None]
+    stride = -(-layer.shape[0] // ROWS_READ)
+    rows_at_once = stride * max(1, CPU_BLOCK // (len(updates) * width * stride))
+    for row in range(0, layer.shape[0], rows_at_once):
+        last = min(row + rows_at_once - stride, layer.shape[0] - 1)
+        span = slice(layer.start + row * width, layer.start + (last + 1) * width)
+        read = updates.columns(span).unflatten(1, (-1, width))[:, ::stride]
         for some in spans(0, len(updates), max(1, CPU_BLOCK // width)):
-            energy += (values[some] * shrink[some]).square_().sum(0)
+            energy += (read[some] * shrink[some]).square_().sum((0, 1))
     return unit(energy.sqrt())
 
 
