@@ -103,8 +103,10 @@ def copies(g: Geometry, flagged: Tensor) -> Tensor:
     """Who sends the same as a client that is likelier to be its author.
 
     The yardstick is how closely a majority agrees, so a majority is never taken for copies.
+    The harder pull is preferred, so that a faint copy cannot silence a large site.
     """
     same = g.cosines > 1 + ROUNDING - g.median(1 - g.support) / COPY
-    oddness = (g.lengths - g.median_length).abs() + (g.counts - g.median_count).abs()
-    ranks = (SPREADS * flagged + g.surprise + NOISE * oddness).argsort(stable=True).argsort()
+    unexplained = g.claims - g.counts + g.excess_length.log().abs()
+    oddness = SPREADS * flagged + g.surprise + unexplained - (g.counts + g.lengths)
+    ranks = oddness.argsort(stable=True).argsort()
     return (same & (ranks < ranks[:, None])).any(1) & (g.chance < 1)

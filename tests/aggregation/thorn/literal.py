@@ -185,7 +185,7 @@ class Literal:
         # 4. Flags
         s = np.clip(np.maximum(t, MU * s0 + held * t / 2), 0, K)
         s = np.where(s > np.sort(s)[n // 2], s, np.minimum(s, 1 / 2))
-        rank = K * (s >= 1) + r + EPS * (abs(above(y)) + abs(c - med(x[usual])))
+        rank = K * (s >= 1) + r + (x - c) + abs(np.log(e)) - (c + y)
         same = (cos > 1 + ROUNDING - med(1 - a[usual]) / COPY) & (d > G)
         copy = [any(same[i, j] and (rank[j], j) < (rank[i], i) for j in range(n)) for i in range(n)]
         s = np.maximum(s, copy)

@@ -208,6 +208,15 @@ def test_copying_a_client_does_not_shut_its_data_out(scale, count):
         assert_close(verdict.aggregate, rows[8:].mean(0), 0.05)
 
 
+@pytest.mark.parametrize("counts", [[3000, 700, 300, 150, 300], [400] + [100] * 19])
+def test_a_faint_copy_does_not_silence_the_largest_site(counts):
+    defense, lengths = thorn(), np.sqrt(counts)[:, None]
+    for round in range(4):
+        rows = lengths * honest(len(counts), round)
+        rows[-1] = rows[0] * lengths[-1] / lengths[0] / (1 + 5 * round)
+        assert flagged(play(defense, rows, counts=counts)) == {len(counts) - 1}
+
+
 @pytest.mark.parametrize("attackers", [8, 13])
 def test_a_coalition_that_is_exactly_typical_cannot_frame_the_majority(attackers):
     defense = thorn()
