@@ -48,7 +48,8 @@ def poisoning(out: Path) -> list[Path]:
 def backdoor(out: Path) -> list[Path]:
     say(
         "2. A backdoor. Now the colluders teach the model to read any digit with a small mark on "
-        "it as the one that they chose."
+        "it as the one that they chose. Thorn has suspects sit the round out, and flags one only "
+        "on stronger evidence."
     )
     figures = {"accuracy": "accuracy", "backdoor works": "backdoor_success", **FLAGGED}
     return contest("badnets", figures, out / "backdoor")
