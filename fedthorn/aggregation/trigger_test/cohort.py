@@ -23,6 +23,8 @@ NARROWEST = 4
 RANK = 8
 """How many outputs stand for an update."""
 LONGEST_RECORD = 2
+MEMORY = 0.75
+"""μ: what a round leaves of a record, outside a suspect group."""
 
 
 class Evidence(NamedTuple):
@@ -30,12 +32,12 @@ class Evidence(NamedTuple):
 
     own: Tensor
     """What its own update shows. Only this can name it."""
-    strongest: Tensor
-    """That, or its group's if that is more. Colluders who copy a client put it in their group."""
     suspect: Tensor
-    """Whether either suffices, with its record or its group's."""
+    """Whether that suffices with its record, or its group's evidence with theirs."""
     marked: Tensor
     """Whether the pattern may be on all of its inputs, as a scanner's mark is."""
+    records: Tensor
+    """Its record after this round."""
 
 
 class Group(NamedTuple):
@@ -77,7 +79,12 @@ class Cohort:
                 grouped |= members
         own, own_marks = self.own_evidence(reference=~grouped)
         suspect = grouped | (own + self.records * self.minor >= 0)
-        return Evidence(own, own.maximum(shared), suspect, marked.where(grouped, own_marks))
+        # A lone site that is left out stands out the more, as the model never learns its data. So
+        # unless it is named its record fades, and it returns.
+        gains = (own.where(own >= 0, -math.inf).maximum(shared) + 1).relu()
+        records = self.records.where(grouped, MEMORY * self.records) + gains
+        marked = marked.where(grouped, own_marks)
+        return Evidence(own, suspect, marked, records.clamp(max=LONGEST_RECORD))
 
     def groups(self) -> Iterator[Group]:
         """The minorities that wire a direction to one output, while others who teach their class

@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from fedthorn.aggregation.kernels.linear import unit
-from fedthorn.aggregation.trigger_test.cohort import CONTRAST, LONGEST_RECORD, Cohort, Evidence
+from fedthorn.aggregation.trigger_test.cohort import CONTRAST, Cohort, Evidence
 from fedthorn.aggregation.trigger_test.dense import Dense, dense_layers, output_layers
 from fedthorn.aggregation.trigger_test.labels import LabelRecord
 from fedthorn.aggregation.updates import Updates
 from fedthorn.core.state import Stateful
 
-MEMORY = 0.75
-"""μ: what is left of a client's record after a round in which it is not suspect."""
 FIRST_RECORD = 1.0
 """One round can plant a trigger for good, so a client's first few are judged more strictly."""
 
@@ -107,8 +105,7 @@ class TriggerTest(Stateful):
         labels = self.labels.read(updates, rows, heads, 1 / CONTRAST)
         weights, biases = _sample(updates, rows, layer, outputs)
         found = Cohort(weights, biases, labels, updates.counts[rows], records).weigh()
-        records = records.where(found.suspect, MEMORY * records) + (found.strongest + 1).relu()
-        self.records.update(zip(clients, records.clamp(max=LONGEST_RECORD).tolist(), strict=True))
+        self.records.update(zip(clients, found.records.tolist(), strict=True))
         return found
 
     def _shuffled(self, count: int) -> Tensor:

@@ -71,9 +71,10 @@ class Literal:
             scores[i] = 0 if mark else max(0, own + 1)
             if i in marks or own + self.records[i] * (i in minor) >= 0:
                 (withheld if mark else voteless).add(i)
-            else:
-                self.records[i] *= MU
-            self.records[i] = min(2, self.records[i] + max(0, own + 1, shared[i] + 1))
+            self.records[i] *= 1 if i in marks else MU
+            self.records[i] = min(
+                2, self.records[i] + max(own + 1 if own >= 0 else 0, shared[i] + 1)
+            )
         return scores, voteless, withheld
 
     def read_labels(self, last, pushes):

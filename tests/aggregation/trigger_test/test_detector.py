@@ -59,7 +59,9 @@ def with_marks(marked, strength=1.0):
     ],
     ids=["clean", "alone", "pair", "faint", "mark"],
 )
-def test_it_follows_its_equations(federation):
+def test_it_follows_its_equations(federation, monkeypatch):
+    # The order of the clients breaks ties between those who are silent in a direction.
+    monkeypatch.setattr(TriggerTest, "_shuffled", lambda _, count: torch.arange(count))
     federation, test, literal = federation(), TriggerTest().seed(0), Literal()
     for _ in range(3):
         updates = federation.updates()
@@ -170,6 +172,12 @@ def test_a_site_with_most_of_the_rows_does_not_sit_out_on_suspicion(sites, attac
     assert examine(updates).reasons[0] == detector.SUSPECT
     updates.counts[0] *= sites
     assert not examine(updates).reasons[0]
+
+
+def test_a_lone_suspect_that_is_never_named_returns():
+    updates, test = Sites(10).poison([0], 0.35).updates(), TriggerTest().seed(0)
+    reasons = [test.examine(updates).reasons[0] for _ in range(12)]
+    assert reasons[0] == detector.SUSPECT and not reasons[-1]
 
 
 def test_a_site_with_most_of_the_rows_is_named_on_its_own_evidence():
