@@ -43,6 +43,25 @@ def transposed(matrices: Tensor) -> Tensor:
     return torch.channel_shuffle(pixels, rows).permute(0, 2, 3, 1).view(count, columns, rows)
 
 
+def conv2d(
+    batch: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
+) -> Tensor:
+    """PyTorch's, but a 1×1 kernel's stride is taken by slicing.
+
+    On several threads, oneDNN corrupts the heap in its gradient if a few channels are last.
+    """
+    if weight.shape[2:] == (1, 1) and (padding == "valid" or not any(_pair(padding))):
+        down, across = (*_pair(stride), *_pair(stride))[:2]
+        batch, stride = batch[..., ::down, ::across], 1
+    return functional.conv2d(batch, weight, bias, stride, padding, dilation, groups)
+
+
 def convolve(
     images: Tensor,
     weight: Tensor,
@@ -59,14 +78,14 @@ def convolve(
         # Without AVX-512, oneDNN has a kernel for colour images but not for groups of them.
         biases = [None] * clients if bias is None else bias
         each = zip(images.movedim(2, -1).contiguous().movedim(-1, 2), weight, biases, strict=True)
-        return torch.cat([functional.conv2d(*arrays, *options, groups) for arrays in each], 1)
+        return torch.cat([conv2d(*arrays, *options, groups) for arrays in each], 1)
     plain = groups == 1 and _pair(dilation)[0] == 1 and not isinstance(padding, str)
     if plain and 2 * outputs <= LANES:
         rows = (images.shape[3] + 2 * _pair(padding)[0] - height) // _pair(stride)[0] + 1
         if rows % 2 == 0:
             return _two_rows_at_once(joined(images), weight, bias, *options)
     bias = None if bias is None else bias.flatten()
-    return functional.conv2d(joined(images), weight.flatten(0, 1), bias, *options, clients * groups)
+    return conv2d(joined(images), weight.flatten(0, 1), bias, *options, clients * groups)
 
 
 def _two_rows_at_once(

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from fedthorn.training.batched import products
+from fedthorn.training.batched import images, products
 
 Operator = Callable[..., Any]
 
@@ -54,7 +54,7 @@ def thin(kernels: Tensor) -> bool:
 
 
 def _conv2d(x: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
-    return functional.conv2d(x if thin(weight) else x.contiguous(), weight, *args, **options)
+    return images.conv2d(x if thin(weight) else x.contiguous(), weight, *args, **options)
 
 
 def group_norm(x: Tensor, *args: Any, **options: Any) -> Tensor:
