@@ -2,7 +2,6 @@
 
 import math
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,10 +49,12 @@ class Geometry:
         """From 0 for a client that sends what it always has, to 2. A newcomer's is 1."""
         self.exposure = self._exposure(round)
 
-        self.sign_support = self.majority(cosines(unit(sketches.signs)))
-        """Signs weigh every coordinate alike, so skew, which moves few, hardly shows in them."""
-        running = self.above_usual(-self.sign_support).lerp(records.sign_discord, MEMORY**2)
-        self.sign_discord = running if self.many else records.sign_discord
+        self.sign_discord = records.sign_discord
+        if self.many:
+            self.sign_support = self.majority(cosines(unit(sketches.signs)))
+            """Signs weigh every coordinate alike, so skew, which moves few, hardly shows."""
+            today = self.above_usual(-self.sign_support)
+            self.sign_discord = today.lerp(records.sign_discord, MEMORY**2)
 
         self.claims, self.lengths = updates.counts[rows].log(), updates.norms()[rows].log()
         self.vouched = updates.vouched[rows]
@@ -78,7 +79,8 @@ class Geometry:
         """The ⌊m/2⌋-th largest cosine with another of the m witnesses: how far most agree."""
         others = cosines.clone().fill_diagonal_(-1)[:, self.usual].numpy()
         rank = others.shape[1] - max(1, others.shape[1] // 2)
-        return torch.from_numpy(np.partition(others, rank, axis=1)[:, rank].copy())
+        others.partition(rank, axis=1)
+        return torch.from_numpy(others[:, rank].copy())
 
     def _exposure(self, round: int) -> Tensor:
         """From 0 to 1: how far the limits on colluders apply to each of many clients.
@@ -98,11 +100,13 @@ class Geometry:
         """
         matrices = [layer for layer in updates.layout.layers if len(layer.shape) > 1]
         common = [] if self.many else [m for m in matrices if updates.norms(m)[rows].all()]
-        shares = torch.ones(2, self.n, dtype=torch.float64)
-        for end, layer in enumerate(common[:1] + common[-1:]):
+        if not common:
+            return torch.ones(2, self.n, dtype=torch.float64)
+        ends, shares = (common[0], common[-1]), {}
+        for layer in set(ends):
             shared = self.majority(overlaps(updates, rows, layer)).clamp(min=TINY)
-            shares[end] = (shared / self.median(shared)).clamp(max=1)
-        return shares ** (1 - self.skew)
+            shares[layer] = (shared / self.median(shared)).clamp(max=1)
+        return torch.stack([shares[layer] for layer in ends]) ** (1 - self.skew)
 
     def _credible(self, supported: Tensor) -> Tensor:
         """The most data that each client is believed to have.

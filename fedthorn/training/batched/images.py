@@ -57,8 +57,8 @@ def conv2d(
     On several threads, oneDNN corrupts the heap in its gradient if a few channels are last.
     """
     if weight.shape[2:] == (1, 1) and (padding == "valid" or not any(_pair(padding))):
-        down, across = (*_pair(stride), *_pair(stride))[:2]
-        batch, stride = batch[..., ::down, ::across], 1
+        steps = _pair(stride)  # A list of one serves for both axes.
+        batch, stride = batch[..., :: steps[0], :: steps[-1]], 1
     return functional.conv2d(batch, weight, bias, stride, padding, dilation, groups)
 
 
