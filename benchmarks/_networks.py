@@ -81,11 +81,56 @@ def residual_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
     return nn.Sequential(*stem, Residual(8, 8), Residual(8, 16), *head)
 
 
+class DigitReader(nn.Module):
+    """Pools before it rectifies, and drops whole channels."""
+
+    def __init__(self, shape: tuple[int, ...], classes: int) -> None:
+        super().__init__()
+        self.first, self.second = nn.Conv2d(shape[0], 10, 5), nn.Conv2d(10, 20, 5)
+        self.drop = nn.Dropout2d()
+        self.head = nn.Sequential(nn.Linear(320, 50), nn.ReLU(), nn.Linear(50, classes))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = nn.functional.max_pool2d(self.first(x), 2).relu()
+        x = nn.functional.max_pool2d(self.drop(self.second(x)), 2).relu()
+        return self.head(x.flatten(1))
+
+
+def separable_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
+    """Depthwise and pointwise convolutions, as in MobileNet."""
+    layers: list[nn.Module] = [nn.Conv2d(shape[0], 16, 3, 2, 1), nn.ReLU()]
+    for inputs, outputs in itertools.pairwise([16, 32, 64]):
+        layers += [nn.Conv2d(inputs, inputs, 3, 2, 1, groups=inputs), nn.Conv2d(inputs, outputs, 1)]
+        layers += [nn.BatchNorm2d(outputs), nn.ReLU()]
+    return nn.Sequential(*layers, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(64, classes))
+
+
+def deep_signal_cnn(shape: tuple[int, ...], classes: int) -> nn.Module:
+    layers: list[nn.Module] = []
+    for inputs, outputs in itertools.pairwise([shape[0], 8, 16, 24]):
+        layers += [nn.Conv1d(inputs, outputs, 7, padding=3), nn.BatchNorm1d(outputs)]
+        layers += [nn.ReLU(), nn.MaxPool1d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(24 * (shape[1] // 8), classes))
+
+
 def rms_norm_mlp(shape: tuple[int, ...], classes: int) -> nn.Module:
     layers: list[nn.Module] = []
     for inputs, outputs in itertools.pairwise([shape[0], 160, 80, 40]):
         layers += [nn.Linear(inputs, outputs), nn.RMSNorm(outputs), nn.LeakyReLU()]
     return nn.Sequential(*layers, nn.Linear(40, classes))
+
+
+class PatchTransformer(nn.Module):
+    """A vision transformer of 3.2M weights."""
+
+    def __init__(self, shape: tuple[int, ...], classes: int) -> None:
+        super().__init__()
+        self.patches = nn.Conv2d(shape[0], 256, 8, 8)
+        layer = nn.TransformerEncoderLayer(256, 4, 1024, dropout=0, batch_first=True)
+        self.encoder, self.head = nn.TransformerEncoder(layer, 4), nn.Linear(256, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.head(self.encoder(self.patches(x).flatten(2).mT).mean(1))
 
 
 class LowRank(nn.Module):

@@ -37,7 +37,7 @@ class Case(NamedTuple):
     clients: int = 32
     rows: int = 470
     """A client's, on average."""
-    rounds: int = 3
+    rounds: int = 9
     """Timed, after one that warms both sides up."""
 
 
@@ -58,10 +58,14 @@ CASES = {
     "signal-cnn": Case(OWN + "signal_cnn", SIGNAL, clients=16, rows=300),
     "rms-norm-mlp": Case(OWN + "rms_norm_mlp", TABLE),
     "residual-cnn": Case(OWN + "residual_cnn", GREY, clients=16, rows=100),
+    "digit-reader": Case(OWN + "DigitReader", GREY, clients=20, rows=250),
+    "separable-cnn": Case(OWN + "separable_cnn", COLOUR, ADAM, clients=12, rows=250),
+    "deep-signal-cnn": Case(OWN + "deep_signal_cnn", SIGNAL, ADAM, clients=24, rows=200),
     "dnn": Case("dnn", (900,), clients=8, rows=200),
-    "alexnet": Case("alexnet", GREY, clients=8, rows=64, rounds=1),
-    "vgg11": Case("vgg11", COLOUR, clients=4, rows=40, rounds=1),
-    "resnet18": Case("resnet18", COLOUR, clients=4, rows=24, rounds=1),
+    "alexnet": Case("alexnet", GREY, clients=8, rows=64, rounds=3),
+    "transformer": Case(OWN + "PatchTransformer", COLOUR, ADAM, clients=5, rows=80, rounds=3),
+    "vgg11": Case("vgg11", COLOUR, clients=4, rows=40, rounds=3),
+    "resnet18": Case("resnet18", COLOUR, clients=4, rows=24, rounds=3),
 }
 SLOWEST = ("vgg11", "resnet18")
 

@@ -11,6 +11,7 @@ from fedthorn.core.seeds import torch_seeded
 from fedthorn.tasks.models import mlp
 from fedthorn.training.batched import images, operators, products
 from fedthorn.training.batched.replica import Replica
+from fedthorn.training.batched.threads import divide
 from fedthorn.training.batched.vectorised import VmapTrainer
 from fedthorn.training.job import Job
 from fedthorn.training.recipe import Recipe
@@ -90,6 +91,9 @@ STACKED = {
         *(nn.Conv1d(3, 4, 3, 1, "same", bias=False), nn.BatchNorm1d(4), nn.Tanh()),
         *(nn.GroupNorm(2, 4), Lambda(lambda x: nn.functional.max_pool1d(x, 9))),
     ),
+    "global-mean": lambda: convolutional(nn.Conv2d(4, 16, 2), nn.Tanh(), nn.AdaptiveAvgPool2d(1)),
+    "column-means": lambda: convolutional(nn.ReLU(), nn.AdaptiveAvgPool2d((1, None))),
+    "signal-mean": lambda: signal(nn.Conv1d(3, 16, 5), nn.ReLU(), nn.AdaptiveAvgPool1d(1)),
     "group-norm-first": lambda: nn.Sequential(nn.GroupNorm(1, 3), convolutional(nn.AvgPool2d(2))),
     "group-norm-flat": lambda: dense(nn.GroupNorm(2, 8, affine=False)),
     "in-place": lambda: dense(nn.ReLU(inplace=True)),
@@ -232,6 +236,34 @@ def test_a_small_mlp_gives_the_same_bits_on_any_number_of_threads(clients, two_t
     assert all(torch.equal(each, results[0]) for each in results)
 
 
+@pytest.mark.parametrize(
+    ("loads", "size", "shares", "lengths"),
+    [
+        ([5, 4, 3, 2, 1], 2, 1, [2, 2, 1]),
+        ([6, 4, 4, 2, 2, 1, 1], 4, 2, [2, 4, 1]),
+        ([20, 1, 1, 1], 3, 2, [1, 3]),
+        ([0, 0, 0], 2, 4, [2, 1]),
+        ([], 2, 2, []),
+    ],
+)
+def test_no_stack_takes_more_than_a_threads_share(loads, size, shares, lengths):
+    parts = [loads[part] for part in divide(loads, size, shares)]
+    assert [len(part) for part in parts] == lengths
+    assert [load for part in parts for load in part] == loads
+
+
+@pytest.mark.parametrize(("bytes_per_core", "cores"), [(2**26, 1), (2**8, 2)])
+def test_large_steps_take_every_core_in_turn(bytes_per_core, cores, two_threads, monkeypatch):
+    monkeypatch.setattr("fedthorn.training.batched.cpu.ACTIVATION_BYTES_PER_CORE", bytes_per_core)
+    seen = []
+    note = Lambda(lambda x: seen.append(torch.get_num_threads()) or x)
+    trainer, model, jobs = prepared(lambda: convolutional(note, nn.AvgPool2d(2)), sizes=(9, 9))
+    trainer.fast.choose(jobs)
+    seen.clear()
+    trainer.train(model, jobs)
+    assert set(seen) == {cores}
+
+
 def test_a_rounds_memory_is_used_again_only_once_no_view_of_it_is_left():
     trainer, model, jobs = prepared(lambda: mlp(SHAPE, CLASSES, "8"))
     kept = trainer.train(model, jobs).values[2:].numpy()
@@ -246,6 +278,13 @@ def test_a_network_of_thin_and_wide_convolutions_matches_plain_training(monkeypa
     trainer, model, jobs = prepared(lambda: convolutional(nn.Conv2d(4, 4, 3)), sizes=(30, 9, 5))
     assert trainer.fast.choose(jobs).make().channels_last
     assert_plain(trainer, model, jobs)
+
+
+@pytest.mark.parametrize(("factor", "channels_last"), [(1.01, True), (2, False)])
+def test_channels_last_may_differ_by_rounding_but_no_more(factor, channels_last):
+    by_layout = Lambda(lambda x: x if x.is_contiguous() else factor * x)
+    trainer, _, jobs = prepared(lambda: convolutional(by_layout, nn.AvgPool2d(2)), sizes=(9, 9))
+    assert trainer.fast.choose(jobs).make().channels_last == channels_last
 
 
 def test_an_error_on_a_thread_reaches_the_caller(two_threads):

@@ -5,6 +5,7 @@ on the clients' data or on earlier rounds, so a resumed run makes the same choic
 """
 
 import copy
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
@@ -16,13 +17,22 @@ from fedthorn.training.batched.operators import thin
 from fedthorn.training.batched.replica import Replica
 from fedthorn.training.batched.stacked import StackedTrainer, stack_size
 from fedthorn.training.batched.threads import BatchTrainer, ThreadedTrainer
-from fedthorn.training.batched.trial import SharedGeneratorError, Trial, Way, train_apart
+from fedthorn.training.batched.trial import (
+    ROUNDING_TOLERANCE,
+    TOLERANCE,
+    SharedGeneratorError,
+    Trial,
+    Way,
+    train_apart,
+)
 from fedthorn.training.batched.vectorised import VmapTrainer
 from fedthorn.training.job import Job, Trained
 from fedthorn.training.plain import PlainTrainer
 
 STACK_BYTES, ACTIVATION_BYTES = 2**24, 2**23
 """What a stack may hold in all, and of it in activations, so as to stay in the cache."""
+ACTIVATION_BYTES_PER_CORE = 2**26
+"""Kernels this large lose less by sharing cores than threads do by waiting for the longest job."""
 FEWEST_STACKED, MOST_STACKED = 3, 32
 """A stack saves time in Python, but fewer clients would not pay for `vmap`'s own."""
 KEPT_TRAINERS = 4
@@ -82,14 +92,18 @@ class CpuTrainer:
         network = sum(array.nbytes for array in self._built.values())
         if min(size, sum(steps) / max(1, *steps)) >= FEWEST_STACKED and self._stacks:
             return self._threaded(self._stacks, size, network + STACK_BYTES)
-        return self._threaded(self._replicas, 1, network + step)
+        cores = math.ceil(activations / ACTIVATION_BYTES_PER_CORE)
+        return self._threaded(self._replicas, 1, network + step, cores)
 
     @cached_property
     def _replicas(self) -> Way | None:
-        ways = [partial(Replica, self.plain, channels_last=False)]
-        if any(map(thin, self.plain.network.parameters())):
-            ways.insert(0, partial(Replica, self.plain, channels_last=True))
-        return next(filter(self._trial.passes, ways), None)
+        usual, last = (partial(Replica, self.plain, channels_last=each) for each in (False, True))
+        convolves = any(map(thin, self.plain.network.parameters()))
+        error = self._trial.error(last) if convolves else math.inf
+        if not (error <= TOLERANCE or self._trial.passes(usual)):
+            return None
+        # Copies are sound, so a small difference is the kernels'.
+        return last if error <= ROUNDING_TOLERANCE else usual
 
     @cached_property
     def _stacks(self) -> Way | None:

@@ -3,6 +3,7 @@
 Each client is one group of a grouped convolution.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -60,6 +61,17 @@ def conv2d(
         steps = _pair(stride)  # A list of one serves for both axes.
         batch, stride = batch[..., :: steps[0], :: steps[-1]], 1
     return functional.conv2d(batch, weight, bias, stride, padding, dilation, groups)
+
+
+def adaptive_pool(pool: Callable[..., Tensor], batch: Tensor, output_size: Any) -> Tensor:
+    """PyTorch's, but the mean of a whole image is taken as a sum.
+
+    Its gradient is then a view. A mean's is written out channels first, which slows every layer
+    that it passes through.
+    """
+    if output_size not in (1, (1,), (1, 1)) or batch.stride(1) != 1:
+        return pool(batch, output_size)
+    return batch.sum([*range(2, batch.ndim)], keepdim=True) / batch.shape[2:].numel()
 
 
 def convolve(

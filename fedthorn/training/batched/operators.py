@@ -7,8 +7,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -16,6 +18,7 @@ from fedthorn.training.batched import images, products
 
 Operator = Callable[..., Any]
 
+TANHS: tuple[Operator, ...] = (torch.tanh, Tensor.tanh, functional.tanh)
 MOST_THIN_WEIGHTS = 2**18
 """Channels last is faster for a convolution with few weights, and slower for a wide one."""
 
@@ -45,6 +48,7 @@ def for_one(generator: torch.Generator) -> Substitutes:
         functional.linear: products.linear,
         functional.conv2d: _conv2d,
         functional.group_norm: group_norm,
+        **dict.fromkeys(TANHS, tanh),
     }
     return Substitutes(with_dropout(drop) | own)
 
@@ -60,6 +64,25 @@ def _conv2d(x: Tensor, weight: Tensor, *args: Any, **options: Any) -> Tensor:
 def group_norm(x: Tensor, *args: Any, **options: Any) -> Tensor:
     """PyTorch 2.6 crashes on the way back to a channels-last input that needs no gradient."""
     return functional.group_norm(x if x.requires_grad else x.contiguous(), *args, **options)
+
+
+def tanh(x: Tensor) -> Tensor:
+    """By NumPy. PyTorch's is MKL's, which takes ten times as long on AMD's processors."""
+    return _Tanh.apply(x) if x.dtype == torch.float32 else x.tanh()
+
+
+class _Tanh(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor) -> Tensor:
+        y = torch.empty_like(x)
+        np.tanh(x.detach().numpy(), out=y.numpy())
+        context.save_for_backward(y)
+        return y
+
+    @staticmethod
+    @once_differentiable
+    def backward(context: Any, error: Tensor) -> Tensor:
+        return torch.ops.aten.tanh_backward.default(error, *context.saved_tensors)
 
 
 def with_dropout(drop: Callable[[Tensor, int | None, float], Tensor]) -> dict[Operator, Operator]:

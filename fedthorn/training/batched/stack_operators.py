@@ -17,34 +17,41 @@ from torch.nn.modules.utils import _single
 
 from fedthorn.training.batched import images, products
 from fedthorn.training.batched.operators import (
+    TANHS,
     Operator,
     Substitutes,
     draw_mask,
     group_norm,
     mask_shape,
+    tanh,
     with_dropout,
 )
 
-POOLS: tuple[Operator, ...] = (
-    functional.max_pool2d,
-    functional.avg_pool2d,
-    functional.adaptive_avg_pool2d,
-    functional.avg_pool1d,
-    functional.adaptive_avg_pool1d,
-)
+POOLS: dict[Operator, Operator] = {
+    **{
+        pool: pool for pool in (functional.max_pool2d, functional.avg_pool2d, functional.avg_pool1d)
+    },
+    **{
+        pool: partial(images.adaptive_pool, pool)
+        for pool in (functional.adaptive_avg_pool2d, functional.adaptive_avg_pool1d)
+    },
+}
 RESHAPES: tuple[Operator, ...] = (Tensor.reshape, Tensor.flatten, torch.flatten)
 
 
 def for_stack(generators: Sequence[torch.Generator], sizes: Sequence[int]) -> Substitutes:
     """For clients with these generators, whose batches have these `sizes` before padding."""
     stack = _Stack(generators, sizes)
-    own: dict[Operator, Operator] = {pool: partial(stack.pool, pool) for pool in POOLS}
+    own: dict[Operator, Operator] = {
+        pool: partial(stack.pool, ours) for pool, ours in POOLS.items()
+    }
     own[functional.linear] = stack.linear
     own[functional.conv2d] = stack.conv2d
     own[functional.conv1d] = stack.conv1d
     own[functional.max_pool1d] = stack.max_pool1d
     own[functional.group_norm] = stack.group_norm
     own[functional.batch_norm] = stack.batch_norm
+    own |= dict.fromkeys(TANHS, stack.tanh)
 
     def reshape(operator: Operator, x: Tensor, *args: Any, **options: Any) -> Any:
         if x.ndim == 4:
@@ -98,6 +105,9 @@ class _Stack:
         product = products.StackedLinear.apply(rows, self._all(weight), self._all(bias))
         return self._each(product.view(self.count, *x.shape[:-1], -1))
 
+    def tanh(self, x: Tensor) -> Tensor:
+        return self._each(tanh(self._all(x)))
+
     def conv2d(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **options: Any
     ) -> Tensor:
@@ -144,9 +154,9 @@ class _Stack:
         widths, outputs = [width for _, width in runs], []
         pieces = [[None] * len(runs) if each is None else each.split(widths) for each in arrays]
         for (size, _), part, *own in zip(runs, joined.split(widths, 1), *pieces, strict=True):
-            real, padding = part.tensor_split([self._real(x, size)])
+            real, padding = part.split([rows := self._real(x, size), len(x) - rows])
             output = functional.batch_norm(real, *own, **options)
-            outputs.append(torch.cat([output, padding.detach()]) if len(padding) else output)
+            outputs.append(torch.cat([output, padding]) if len(padding) else output)
         return self._parted(torch.cat(outputs, 1))
 
     def pool(self, pool: Operator, x: Tensor, *args: Any, **options: Any) -> Tensor:

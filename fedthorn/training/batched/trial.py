@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
@@ -22,6 +23,8 @@ logger = logging.getLogger(__name__)
 SIZES, BATCH = (14, 11), 7
 """Two steps each, and one batch is short."""
 TOLERANCE = 1e-3
+ROUNDING_TOLERANCE = 0.05
+"""In a deep network, rounding tips some ReLUs over, and the second step magnifies that."""
 
 Way = Callable[[], BatchTrainer]
 
@@ -44,16 +47,20 @@ class Trial:
         self.jobs = [Job(made_up(n, example.x), made_up(n, example.y), recipe, n) for n in SIZES]
 
     def passes(self, way: Way) -> bool:
+        return self.error(way) <= TOLERANCE
+
+    def error(self, way: Way) -> float:
+        """The largest ‖found − expected‖ / ‖expected‖, over the updates and each buffer."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 # Where vmap has no rule for an operator, it warns and loops over the clients.
                 warnings.filterwarnings("error", "There is a performance drop")
-                expected = self._train(self.plain)
+                expected = self._expected
                 found = self._train(way())  # Copied after, so that state kept in Python shows.
         except Exception as error:  # The network is the user's, and may raise anything.
             logger.debug("%s failed its trial: %s", way, error)
-            return False
-        return all(map(_close, found, expected))
+            return math.inf
+        return torch.stack([*map(_relative_error, found, expected)]).max().item()
 
     def ignores_padding(self) -> bool:
         """Exactly, and so apart from `passes`. A stack keeps its padding from BatchNorm."""
@@ -68,6 +75,10 @@ class Trial:
     def row_bytes(self) -> int:
         """What the forward pass keeps of one row for the backward pass."""
         return (self._kept_bytes(4) - self._kept_bytes(2)) // 2
+
+    @cached_property
+    def _expected(self) -> list[Tensor]:
+        return self._train(self.plain)
 
     def _kept_bytes(self, rows: int) -> int:
         kept = {}
@@ -102,6 +113,6 @@ def train_apart(
             raise SharedGeneratorError("the network draws random numbers other than dropout's")
 
 
-def _close(found: Tensor, expected: Tensor) -> bool:
-    found, expected = found.float(), expected.float()
-    return bool((found - expected).norm() <= TOLERANCE * expected.norm())
+def _relative_error(found: Tensor, expected: Tensor) -> Tensor:
+    difference = (found.float() - expected.float()).norm()
+    return difference / expected.float().norm() if difference else difference
