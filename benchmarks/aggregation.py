@@ -104,7 +104,7 @@ class Round:
 
 
 def against_flower(clock: Clock) -> None:
-    """Each strategy is new, so this is its first round. Flower's gets the better of two."""
+    """Each strategy is new, so this is its first round. Flower's gets the best of three."""
     os.environ.update(SWITCHES)
     from flwr.serverapp import strategy as flower
 
@@ -129,7 +129,7 @@ def against_flower(clock: Clock) -> None:
                 cells.append("not run")
                 continue
             first = best_time(clock, mine, 1)
-            peer = best_time(clock, theirs, 1 if makers[0] is ours.Bulyan else 2)
+            peer = best_time(clock, theirs, 1 if makers[0] is ours.Bulyan else 3)
             cells.append(f"{peer / first:.1f}×")
         print(f"| {n} × {values // n:,} | {' | '.join(cells)} |", flush=True)
 

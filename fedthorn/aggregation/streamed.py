@@ -21,10 +21,10 @@ MOST_HELD = 2**25
 """Up to this many values (128 MiB), a round's updates are subtracted once and held."""
 LONGEST_HELD = 2**21
 """Longer updates stream in blocks so wide that a pass costs less than fresh memory does."""
-BLOCK = 2**19
+BLOCK = 2**21
 """Values per block, so that it stays in cache between being made and being used."""
-NARROWEST = 2048
-"""Coordinates per block. Each client costs a call, which fewer would not pay for."""
+NARROWEST, WIDEST = 2048, 2**17
+"""Coordinates per block: enough to pay for a call per client, few enough for float32 sums."""
 
 
 class Differences:
@@ -100,7 +100,7 @@ class StreamedUpdates(Updates):
 
     def spans(self, layer: Layer | None = None, *, copying: bool = True) -> list[slice]:
         start, stop = (0, self.layout.size) if layer is None else (layer.start, layer.stop)
-        width = min(BLOCK // max(len(self._rows), 1), linear.CPU_STREAM)
+        width = min(BLOCK // max(len(self._rows), 1), WIDEST)
         return linear.spans(start, stop, max(width, NARROWEST))
 
     def numpy_columns(self, span: slice) -> NDArray[np.float32]:

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from functools import cache
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
@@ -22,6 +23,9 @@ CPU_STREAM = 2**15
 VALUES_PER_THREAD = 2**22  # on fewer, a thread costs more than it saves
 # A matrix product first copies its factors, which for a few long rows is most of its work.
 FEW_ROWS, LONG_ROW = 12, 2**13
+# With AVX-512, OpenBLAS copies nothing for a product of up to 1,200 entries and 10⁶ terms in all.
+UNPACKED_KERNELS = ("SkylakeX", "Cooperlake", "SapphireRapids")
+TILE_ENTRIES, TILE_DEPTH, TILED_ROWS = 1200, 512, range(5, 101)
 
 
 def empty_rows(n: int, d: int, device: torch.device | str = "cpu") -> Tensor:
@@ -56,6 +60,11 @@ def find_blas() -> ThreadpoolController:
     return ThreadpoolController().select(user_api="blas")
 
 
+@cache
+def multiplies_unpacked() -> bool:
+    return any(each.get("architecture") in UNPACKED_KERNELS for each in find_blas().info())
+
+
 def one_blas_thread() -> AbstractContextManager[object]:
     """Keep NumPy's BLAS to one thread.
 
@@ -71,12 +80,27 @@ def gram(block: Tensor) -> Tensor:
         return block @ block.T
     array = block.numpy()
     with np.errstate(over="ignore", invalid="ignore"):  # screening reports these, per client
+        if len(array) in TILED_ROWS and array.shape[1] >= 4 * TILE_DEPTH and multiplies_unpacked():
+            return torch.from_numpy(_gram_in_tiles(array))
         if len(array) > FEW_ROWS or array.shape[1] < LONG_ROW:
             return torch.from_numpy(array @ array.T)
         products = np.empty((len(array), len(array)), array.dtype)
         for row in range(len(array)):
             products[row, : row + 1] = products[: row + 1, row] = array[: row + 1] @ array[row]
         return torch.from_numpy(products)
+
+
+def _gram_in_tiles(array: NDArray[Any]) -> NDArray[Any]:
+    """The lower triangle as sums of small products, mirrored."""
+    n, width = array.shape
+    whole = width - width % TILE_DEPTH
+    slabs = array[:, :whole].reshape(n, -1, TILE_DEPTH).swapaxes(0, 1)
+    products = array[:, whole:] @ array[:, whole:].T
+    for rows in spans(0, n, 4 * max(1, min(n // 8, TILE_ENTRIES // (4 * n)))):
+        # One column more, or NumPy hands the first tile to the symmetric routine, which copies.
+        columns = slice(rows.stop + 1)
+        products[rows, columns] += (slabs[:, rows] @ slabs[:, columns].swapaxes(1, 2)).sum(0)
+    return np.where(np.tri(n, dtype=bool), products, products.T)
 
 
 def weighted_sum(weights: Tensor, rows: Tensor) -> Tensor:

@@ -5,10 +5,11 @@ from logging import getLogger
 from numbers import Integral, Real
 from typing import Any
 
-from flwr.app import RecordDict
+from flwr.app import ConfigRecord, RecordDict
 
 from fedthorn.aggregation.screening import count_fault
 from fedthorn.errors import require
+from fedthorn.strategies.replies.records import records_of
 
 logger = getLogger("flwr.fedthorn")
 
@@ -51,7 +52,8 @@ class Sites:
     def listen(self, contents: Mapping[int, RecordDict]) -> None:
         """Take the first name that each node gives itself."""
         for node, content in contents.items():
-            said = (each.get(key) for each in content.config_records.values() for key in NAME_KEYS)
+            configs = records_of(content, ConfigRecord)
+            said = (each.get(key) for each in configs for key in NAME_KEYS)
             if name := next((text for text in said if isinstance(text, str) and text), None):
                 self._claimed.setdefault(node, name[:LONGEST_NAME])
 

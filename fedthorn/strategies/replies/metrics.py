@@ -10,6 +10,7 @@ import numpy as np
 from flwr.app import MetricRecord, MetricRecordValues, RecordDict
 
 from fedthorn.strategies.replies.arrays import quote
+from fedthorn.strategies.replies.records import records_of
 
 logger = getLogger("flwr.fedthorn")
 
@@ -95,7 +96,7 @@ class Reported:
 def _by_form(content: RecordDict, key: str) -> dict[MetricForm, MetricRecordValues]:
     """A reply's metrics, without its count. Of two with one name, the first counts."""
     named: dict[str, MetricRecordValues] = {}
-    for record in content.metric_records.values():
+    for record in records_of(content, MetricRecord):
         named = {**record, **named}
     named.pop(key, None)
     return {(n, len(v) if isinstance(v, list) else None): v for n, v in named.items()}

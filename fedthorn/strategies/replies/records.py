@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TypeVar
 
 from flwr.app import Array, ArrayRecord, Error, Message, Metadata, MetricRecord, RecordDict
 from torch import Tensor
@@ -15,6 +16,8 @@ from fedthorn.errors import require
 from fedthorn.strategies.replies import forms
 from fedthorn.strategies.replies.arrays import BadReply as BadReply
 from fedthorn.strategies.replies.arrays import decode, decode_all, quote, shared
+
+Record = TypeVar("Record")
 
 UNKNOWN_ERROR = 0
 COUNT_KEY = "num-examples"
@@ -56,8 +59,13 @@ def to_error(metadata: Metadata, reason: str) -> Message:
     return Message(error=Error(UNKNOWN_ERROR, reason), metadata=metadata)  # type: ignore[call-overload]
 
 
+def records_of(content: RecordDict, kind: type[Record]) -> list[Record]:
+    """Flower's `array_records` and the like build and check a new dictionary at every access."""
+    return [record for record in content.values() if isinstance(record, kind)]
+
+
 def only_record(content: RecordDict) -> ArrayRecord:
-    records = list(content.array_records.values())
+    records = records_of(content, ArrayRecord)
     if len(records) != 1:
         raise BadReply(f"it holds {len(records)} ArrayRecords, not one")
     return records[0]
@@ -73,7 +81,7 @@ def read_arrays(content: RecordDict, model: Model) -> dict[str, Tensor]:
 
 
 def read_count(content: RecordDict, key: str) -> float:
-    counts = [record[key] for record in content.metric_records.values() if key in record]
+    counts = [record[key] for record in records_of(content, MetricRecord) if key in record]
     if len(counts) != 1:
         raise BadReply(f"it must give its sample count, the metric {key!r}, exactly once")
     if fault := count_fault(counts[0]):
