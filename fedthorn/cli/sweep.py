@@ -34,9 +34,9 @@ class SweepFlags(RunSettings, Placement):
 def sweep(
     source: Annotated[str | None, typer.Argument(help="A TOML file or a bundled sweep.")] = None,
     add_defense: Annotated[
-        list[str] | None, typer.Option(help="One more defence, such as package.module:Class.")
+        list[str] | None, typer.Option(help="More defences, such as package.module:Class.")
     ] = None,
-    add_attack: Annotated[list[str] | None, typer.Option(help="One more attack.")] = None,
+    add_attack: Annotated[list[str] | None, typer.Option(help="More attacks.")] = None,
     **flags: Any,
 ) -> None:
     """Play a grid of runs and compare them. Flags override the file, and take lists: 0.1,0.5."""
@@ -49,8 +49,8 @@ def sweep(
         bar = cache(lambda total: stack.enter_context(progress(source or "sweep", total)))
         folder = sweeps.sweep(
             source,
-            add_defense=add_defense or (),
-            add_attack=add_attack or (),
+            add_defense=_names(add_defense),
+            add_attack=_names(add_attack),
             on_run=lambda done, total: bar(total)(done, ""),
             **given,
         )
@@ -60,6 +60,10 @@ def sweep(
 def _split(text: str | bool) -> Any:
     parts = split_list(text) if isinstance(text, str) else []
     return parts if len(parts) > 1 else text
+
+
+def _names(texts: list[str] | None) -> list[str]:
+    return [name for text in texts or () for name in split_list(text)]
 
 
 def _show(folder: OutputFolder) -> None:

@@ -195,6 +195,17 @@ def test_the_command_takes_lists_and_prints_the_ranking(own_code):
         assert next(csv.reader(file))[1::2] == ["lie(z=1, start=2)", "ipm"]
 
 
+def test_added_defences_and_attacks_may_be_lists_too(own_code):
+    flags = "--clients 8 --rounds 1 --serial --out out --defense median --attack ipm"
+    added = "--add-defense oracle,krum --add-defense fedavg --add-attack 'lie(z=1, start=1), fang'"
+    result = CliRunner().invoke(app, f"sweep {flags} {added}")
+    assert result.exit_code == 0, result.exception
+    with (own_code / "out" / "results.csv").open(encoding="utf-8") as file:
+        rows = list(csv.DictReader(file))
+    assert {row["defense"] for row in rows} == {"median", "oracle", "krum", "fedavg"}
+    assert {row["attack"] for row in rows} == {"ipm", "lie(z=1, start=1)", "fang"}
+
+
 def test_the_command_fails_if_a_run_does(own_code):
     flags = ["--clients", "8", "--rounds", "2", "--serial", "--defense", "mine:Broken,median"]
     result = CliRunner().invoke(app, ["sweep", *flags])
