@@ -101,7 +101,6 @@ STACKED = {
 }
 REPLICATED = {
     "lstm": recurrent,
-    "dropout-steps-first": lambda: dense(Lambda(torch.t), nn.Dropout(0.3), Lambda(torch.t)),
     "branching": lambda: dense(Lambda(lambda x: x if x.sum() > 0 else -x), nn.Dropout(0.3)),
 }
 PLAIN = {
@@ -185,6 +184,15 @@ def test_what_copies_cannot_repeat_is_trained_plainly_and_quietly(name, caplog):
     assert way(trainer, jobs) is None
     assert trainer.train(model, jobs).values.any(1).all()
     assert not caplog.text
+
+
+@pytest.mark.parametrize("recipe", [SGD, ADAM], ids=["sgd", "adam"])
+def test_dropout_on_a_transposed_batch_matches_plain_training(recipe):
+    """The order of its draws, and so whether it can be stacked, depends on PyTorch's release."""
+    layers = Lambda(torch.t), nn.Dropout(0.3), Lambda(torch.t)
+    trainer, model, jobs = prepared(lambda: dense(*layers), recipe)
+    assert way(trainer, jobs)
+    assert_plain(trainer, model, jobs)
 
 
 def test_random_draws_that_the_trial_did_not_meet_still_follow_the_seed():
