@@ -95,7 +95,7 @@ def _attribute(answer: Row) -> str:
 
 def _rare(answer: Row) -> str:
     return (
-        f"Asked whether a site holds each of {plural(answer['levels'] + answer['labels'], 'value')}"
+        f"Asked about {plural(answer['levels'] + answer['labels'], 'value')} that a site may hold"
         f", it is right for {percent(answer['share'])}{_interval(answer)}. "
         f"Guessing gets {percent(answer['control'])}."
     )

@@ -15,7 +15,7 @@ import torch
 from fedthorn.catalog import ATTACKS, DEFENSES
 from fedthorn.errors import FedthornError
 from fedthorn.experiments import run
-from fedthorn.federation.local_engine import LocalEngine
+from fedthorn.federation.local_engine import LocalEngine, LocalRing
 from fedthorn.runs import checkpoint
 from fedthorn.runs.folder import OutputFolder
 
@@ -47,7 +47,8 @@ def interrupt(settings, after):
 
 @pytest.fixture(autouse=True)
 def checkpoint_every_round(monkeypatch):
-    monkeypatch.setattr(LocalEngine, "checkpoint_share", 1.0)
+    for engine in (LocalEngine, LocalRing):
+        monkeypatch.setattr(engine, "checkpoint_share", 1.0)
 
 
 def check_resumes(tmp_path, settings, rounds=6):
