@@ -21,7 +21,11 @@ from benchmarks.aggregation import Round
 from benchmarks.flower import ROOT
 from benchmarks.scaling import Times, command, compare, timed
 from fedthorn.experiments import audit, check, run, sweep
+from fedthorn.experiments.reconstruction.recordings import reconstruct_recording
 from fedthorn.experiments.suite import run_suite
+from fedthorn.federation.tabular import TableTask
+from fedthorn.leakage import TableEncoder
+from fedthorn.tasks import Examples, Recipe, Task
 from fedthorn.tasks.models import mlp
 
 DIGITS = {"task": "digits", "model": "mlp(hidden=32)", "device": "cpu"}
@@ -55,12 +59,23 @@ def time_check(scratch: Path, scale: int) -> Times:
     return both("check", check, scratch, project, nodes=10 * scale, **plays)
 
 
-def time_audit(scratch: Path, scale: int) -> Times:
-    rng, rows = np.random.default_rng(0), 2000 * scale
+def made_up_table(rows: int) -> pd.DataFrame:
+    rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.normal(size=(rows, 6)).round(2)).add_prefix("measure")
     table["kind"] = rng.choice([*"abcdefgh"], rows)
     table["label"] = table["measure0"] + rng.normal(size=rows) > 0
-    table.to_csv(path := scratch / "table.csv", index=False)
+    return table
+
+
+def table_task() -> Task:
+    table = made_up_table(2000)
+    labels, encoder = table.pop("label").to_numpy(int), TableEncoder.fit(table)
+    examples = Examples(encoder.encode(table), labels)
+    return TableTask(examples, examples, 2, {"mlp": Recipe(max_grad_norm=0)}, encoder=encoder)
+
+
+def time_audit(scratch: Path, scale: int) -> Times:
+    made_up_table(rows := 2000 * scale).to_csv(path := scratch / "table.csv", index=False)
     training = {"site_rows": rows // 10, "local_epochs": 1, "rounds": 10}
     effort = {"trials": 2, "effort": 0.1, "mitigate": False}
     return both("audit", audit, scratch, path, label="label", **training, **effort)
@@ -89,6 +104,12 @@ def time_recording(scratch: Path, scale: int) -> Times:
     }
 
 
+def time_reconstruct(scratch: Path, scale: int) -> Times:
+    sites = {"task": "benchmarks.features:table_task", "clients": 4, "client_rows": 16}
+    run(**sites, sends="gradient", rounds=scale, record=scratch / "seen", out=scratch / "run")
+    return both("reconstruct", reconstruct_recording, scratch, scratch / "seen")
+
+
 def time_shadow_mode(scratch: Path, scale: int, grown: str) -> Times:
     from fedthorn.strategies import Thorn
 
@@ -114,6 +135,7 @@ FEATURES: dict[str, tuple[str, Callable[[Path, int], Times]]] = {
     "arena": ("2 → 20 seeds", time_arena),
     "trigger-test": ("32 → 320 clients", time_trigger_test),
     "recording": ("20 → 200 rounds", time_recording),
+    "reconstruct": ("4 → 40 updates", time_reconstruct),
     "shadow-rounds": ("20 → 200 rounds", partial(time_shadow_mode, grown="rounds")),
     "shadow-nodes": ("10 → 100 nodes", partial(time_shadow_mode, grown="nodes")),
 }
