@@ -22,7 +22,7 @@ MOST_HELD = 2**25
 LONGEST_HELD = 2**21
 """Longer updates stream in blocks so wide that a pass costs less than fresh memory does."""
 BLOCK = 2**21
-"""Values per block, so that it stays in cache between being made and being used."""
+"""Values per block, so that it stays in the last cache between being made and being used."""
 NARROWEST, WIDEST = 2048, 2**17
 """Coordinates per block: enough to pay for a call per client, few enough for float32 sums."""
 

@@ -54,6 +54,11 @@ class Counting(nn.Module):
         return x * self.calls**0.1
 
 
+def with_slope(x):
+    y = x.tanh()
+    return y + 0.01 * torch.autograd.grad(y.sum(), x, create_graph=True)[0]
+
+
 def dense(*middle):
     return nn.Sequential(
         nn.Flatten(), nn.Linear(FEATURES, 8, False), *middle, nn.Linear(8, CLASSES)
@@ -96,11 +101,15 @@ STACKED = {
     "signal-mean": lambda: signal(nn.Conv1d(3, 16, 5), nn.ReLU(), nn.AdaptiveAvgPool1d(1)),
     "group-norm-first": lambda: nn.Sequential(nn.GroupNorm(1, 3), convolutional(nn.AvgPool2d(2))),
     "group-norm-flat": lambda: dense(nn.GroupNorm(2, 8, affine=False)),
+    "tanh-by-keyword": lambda: dense(Lambda(lambda x: torch.tanh(input=x))),
     "in-place": lambda: dense(nn.ReLU(inplace=True)),
     "group-norm": lambda: convolutional(nn.GroupNorm(2, 4), nn.Conv2d(4, 4, 3, groups=2)),
 }
 REPLICATED = {
     "lstm": recurrent,
+    "second-derivative": lambda: dense(Lambda(with_slope)),
+    "tanh-into": lambda: dense(Lambda(lambda x: x * torch.tanh(x.detach(), out=x.new_empty(0)))),
+    "tanh-under-vmap": lambda: dense(Lambda(torch.vmap(torch.tanh))),
     "branching": lambda: dense(Lambda(lambda x: x if x.sum() > 0 else -x), nn.Dropout(0.3)),
 }
 PLAIN = {
@@ -288,11 +297,14 @@ def test_a_network_of_thin_and_wide_convolutions_matches_plain_training(monkeypa
     assert_plain(trainer, model, jobs)
 
 
-@pytest.mark.parametrize(("factor", "channels_last"), [(1.01, True), (2, False)])
-def test_channels_last_may_differ_by_rounding_but_no_more(factor, channels_last):
-    by_layout = Lambda(lambda x: x if x.is_contiguous() else factor * x)
-    trainer, _, jobs = prepared(lambda: convolutional(by_layout, nn.AvgPool2d(2)), sizes=(9, 9))
-    assert trainer.fast.choose(jobs).make().channels_last == channels_last
+def test_padding_that_overflows_after_batch_norm_spoils_no_gradient():
+    swish = Lambda(lambda x: x / (1 + (-x).exp()))
+    trainer, model, jobs = prepared(
+        lambda: convolutional(nn.BatchNorm2d(4), swish, nn.AvgPool2d(2))
+    )
+    jobs = [replace(job, x=100 * job.x) for job in jobs]
+    assert way(trainer, jobs) is VmapTrainer
+    assert trainer.train(model, jobs).values.isfinite().all()
 
 
 def test_an_error_on_a_thread_reaches_the_caller(two_threads):

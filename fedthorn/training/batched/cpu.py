@@ -17,14 +17,7 @@ from fedthorn.training.batched.operators import thin
 from fedthorn.training.batched.replica import Replica
 from fedthorn.training.batched.stacked import StackedTrainer, stack_size
 from fedthorn.training.batched.threads import BatchTrainer, ThreadedTrainer
-from fedthorn.training.batched.trial import (
-    ROUNDING_TOLERANCE,
-    TOLERANCE,
-    SharedGeneratorError,
-    Trial,
-    Way,
-    train_apart,
-)
+from fedthorn.training.batched.trial import SharedGeneratorError, Trial, Way, train_apart
 from fedthorn.training.batched.vectorised import VmapTrainer
 from fedthorn.training.job import Job, Trained
 from fedthorn.training.plain import PlainTrainer
@@ -97,13 +90,10 @@ class CpuTrainer:
 
     @cached_property
     def _replicas(self) -> Way | None:
-        usual, last = (partial(Replica, self.plain, channels_last=each) for each in (False, True))
-        convolves = any(map(thin, self.plain.network.parameters()))
-        error = self._trial.error(last) if convolves else math.inf
-        if not (error <= TOLERANCE or self._trial.passes(usual)):
-            return None
-        # Copies are sound, so a small difference is the kernels'.
-        return last if error <= ROUNDING_TOLERANCE else usual
+        ways = [partial(Replica, self.plain, channels_last=False)]
+        if any(map(thin, self.plain.network.parameters())):
+            ways.insert(0, partial(Replica, self.plain, channels_last=True))
+        return next(filter(self._trial.passes, ways), None)
 
     @cached_property
     def _stacks(self) -> Way | None:

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
@@ -66,9 +65,11 @@ def group_norm(x: Tensor, *args: Any, **options: Any) -> Tensor:
     return functional.group_norm(x if x.requires_grad else x.contiguous(), *args, **options)
 
 
-def tanh(x: Tensor) -> Tensor:
+def tanh(input: Tensor, **options: Any) -> Tensor:
     """By NumPy. PyTorch's is MKL's, which takes ten times as long on AMD's processors."""
-    return _Tanh.apply(x) if x.dtype == torch.float32 else x.tanh()
+    if options or input.dtype != torch.float32 or torch._C._are_functorch_transforms_active():
+        return torch.tanh(input, **options)
+    return _Tanh.apply(input)
 
 
 class _Tanh(torch.autograd.Function):
@@ -80,7 +81,6 @@ class _Tanh(torch.autograd.Function):
         return y
 
     @staticmethod
-    @once_differentiable
     def backward(context: Any, error: Tensor) -> Tensor:
         return torch.ops.aten.tanh_backward.default(error, *context.saved_tensors)
 

@@ -105,8 +105,8 @@ class _Stack:
         product = products.StackedLinear.apply(rows, self._all(weight), self._all(bias))
         return self._each(product.view(self.count, *x.shape[:-1], -1))
 
-    def tanh(self, x: Tensor) -> Tensor:
-        return self._each(tanh(self._all(x)))
+    def tanh(self, input: Tensor) -> Tensor:
+        return self._each(tanh(self._all(input)))
 
     def conv2d(
         self, x: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **options: Any
@@ -154,9 +154,9 @@ class _Stack:
         widths, outputs = [width for _, width in runs], []
         pieces = [[None] * len(runs) if each is None else each.split(widths) for each in arrays]
         for (size, _), part, *own in zip(runs, joined.split(widths, 1), *pieces, strict=True):
-            real, padding = part.split([rows := self._real(x, size), len(x) - rows])
+            real, padding = part.tensor_split([self._real(x, size)])
             output = functional.batch_norm(real, *own, **options)
-            outputs.append(torch.cat([output, padding]) if len(padding) else output)
+            outputs.append(torch.cat([output, padding.detach()]) if len(padding) else output)
         return self._parted(torch.cat(outputs, 1))
 
     def pool(self, pool: Operator, x: Tensor, *args: Any, **options: Any) -> Tensor:

@@ -87,5 +87,6 @@ def divide(loads: Sequence[int], size: int, shares: int) -> list[slice]:
     for last in range(1, len(loads) + 1):
         full = last - first == size or shares * sum(loads[first : last + 1]) > total
         if full or last == len(loads):
-            parts.append(slice(first, first := last))
+            parts.append(slice(first, last))
+            first = last
     return parts

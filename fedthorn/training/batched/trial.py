@@ -2,9 +2,9 @@
 
 import copy
 import logging
-import math
 import warnings
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cached_property
 
 import torch
@@ -23,8 +23,6 @@ logger = logging.getLogger(__name__)
 SIZES, BATCH = (14, 11), 7
 """Two steps each, and one batch is short."""
 TOLERANCE = 1e-3
-ROUNDING_TOLERANCE = 0.05
-"""In a deep network, rounding tips some ReLUs over, and the second step magnifies that."""
 
 Way = Callable[[], BatchTrainer]
 
@@ -47,10 +45,6 @@ class Trial:
         self.jobs = [Job(made_up(n, example.x), made_up(n, example.y), recipe, n) for n in SIZES]
 
     def passes(self, way: Way) -> bool:
-        return self.error(way) <= TOLERANCE
-
-    def error(self, way: Way) -> float:
-        """The largest ‖found − expected‖ / ‖expected‖, over the updates and each buffer."""
         try:
             with warnings.catch_warnings(action="ignore"):
                 # Where vmap has no rule for an operator, it warns and loops over the clients.
@@ -59,8 +53,8 @@ class Trial:
                 found = self._train(way())  # Copied after, so that state kept in Python shows.
         except Exception as error:  # The network is the user's, and may raise anything.
             logger.debug("%s failed its trial: %s", way, error)
-            return math.inf
-        return torch.stack([*map(_relative_error, found, expected)]).max().item()
+            return False
+        return all(map(_close, found, expected))
 
     def ignores_padding(self) -> bool:
         """Exactly, and so apart from `passes`. A stack keeps its padding from BatchNorm."""
@@ -69,7 +63,9 @@ class Trial:
         for module in network.modules():
             if type(module) in (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d):
                 vars(module)["forward"] = torch.clone
-        return treats_rows_apart(network, self.jobs[0].x)
+        with suppress(RuntimeError):  # as from a network that takes gradients in `forward`
+            return treats_rows_apart(network, self.jobs[0].x)
+        return False
 
     @cached_property
     def row_bytes(self) -> int:
@@ -113,6 +109,6 @@ def train_apart(
             raise SharedGeneratorError("the network draws random numbers other than dropout's")
 
 
-def _relative_error(found: Tensor, expected: Tensor) -> Tensor:
-    difference = (found.float() - expected.float()).norm()
-    return difference / expected.float().norm() if difference else difference
+def _close(found: Tensor, expected: Tensor) -> bool:
+    found, expected = found.float(), expected.float()
+    return bool((found - expected).norm() <= TOLERANCE * expected.norm())
