@@ -27,24 +27,17 @@ from fedthorn.training.batched.operators import (
     with_dropout,
 )
 
-POOLS: dict[Operator, Operator] = {
-    **{
-        pool: pool for pool in (functional.max_pool2d, functional.avg_pool2d, functional.avg_pool1d)
-    },
-    **{
-        pool: partial(images.adaptive_pool, pool)
-        for pool in (functional.adaptive_avg_pool2d, functional.adaptive_avg_pool1d)
-    },
-}
+POOLS: tuple[Operator, ...] = (functional.max_pool2d, functional.avg_pool2d, functional.avg_pool1d)
+ADAPTIVE_POOLS = (functional.adaptive_avg_pool2d, functional.adaptive_avg_pool1d)
 RESHAPES: tuple[Operator, ...] = (Tensor.reshape, Tensor.flatten, torch.flatten)
 
 
 def for_stack(generators: Sequence[torch.Generator], sizes: Sequence[int]) -> Substitutes:
     """For clients with these generators, whose batches have these `sizes` before padding."""
     stack = _Stack(generators, sizes)
-    own: dict[Operator, Operator] = {
-        pool: partial(stack.pool, ours) for pool, ours in POOLS.items()
-    }
+    own: dict[Operator, Operator] = {pool: partial(stack.pool, pool) for pool in POOLS}
+    for pool in ADAPTIVE_POOLS:
+        own[pool] = partial(stack.pool, partial(images.adaptive_pool, pool))
     own[functional.linear] = stack.linear
     own[functional.conv2d] = stack.conv2d
     own[functional.conv1d] = stack.conv1d
